@@ -1,0 +1,489 @@
+# SPDX-License-Identifier: BSD-3-Clause
+# Copyright (c) 2027, the hecgd developers
+#
+# Redistribution and use in source and binary forms, with or without modification, are permitted
+# provided that the following conditions are met:
+# 1. Redistributions of source code must retain the above copyright notice, this list of conditions
+#    and the following disclaimer.
+# 2. Redistributions in binary form must reproduce the above copyright notice, this list of
+#    conditions and the following disclaimer in the documentation and/or other materials provided
+#    with the distribution.
+# 3. Neither the name of the copyright holder nor the names of its contributors may be used to
+#    endorse or promote products derived from this software without specific prior written
+#    permission.
+# THIS SOFTWARE IS PROVIDED BY THE COPYRIGHT HOLDERS AND CONTRIBUTORS "AS IS" AND ANY EXPRESS OR
+# IMPLIED WARRANTIES, INCLUDING, BUT NOT LIMITED TO, THE IMPLIED WARRANTIES OF MERCHANTABILITY AND
+# FITNESS FOR A PARTICULAR PURPOSE ARE DISCLAIMED. IN NO EVENT SHALL THE COPYRIGHT HOLDER OR
+# CONTRIBUTORS BE LIABLE FOR ANY DIRECT, INDIRECT, INCIDENTAL, SPECIAL, EXEMPLARY, OR CONSEQUENTIAL
+# DAMAGES (INCLUDING, BUT NOT LIMITED TO, PROCUREMENT OF SUBSTITUTE GOODS OR SERVICES; LOSS OF USE,
+# DATA, OR PROFITS; OR BUSINESS INTERRUPTION) HOWEVER CAUSED AND ON ANY THEORY OF LIABILITY, WHETHER
+# IN CONTRACT, STRICT LIABILITY, OR TORT (INCLUDING NEGLIGENCE OR OTHERWISE) ARISING IN ANY WAY OUT
+# OF THE USE OF THIS SOFTWARE, EVEN IF ADVISED OF THE POSSIBILITY OF SUCH DAMAGE.
+"""The cost function of sparse second-order kernel methods, and its gradient.
+
+This file stands alone. It also holds what hecgd.py shares with it: input coercion, one interface
+to dense, sparse and matrix-free matrices, and the jit decorator. Only `errsokm` is public.
+
+Please cite R. Vollgraf and K. Obermayer, "Sparse optimization for second order kernel methods",
+IJCNN 2006. This is an independent implementation, with none of their code.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numba
+import numpy as np
+import scipy.sparse
+from numpy.typing import NDArray
+from scipy.sparse.linalg import LinearOperator
+
+__version__ = "0.1.0"
+__all__ = ["errsokm"]
+
+Array = NDArray[Any]
+
+
+def errsokm(w: Any, D: Any, be: Any) -> tuple[float, Array]:
+    """Return the cost ``w'Dw + be * |w|_1^2 / |w|_2^2`` and its gradient.
+
+    Parameters
+    ----------
+    w : array_like, shape (N,) or (N, 1)
+        The weights, not all zero.
+    D : array_like, sparse matrix or LinearOperator, shape (N, N)
+        It need not be symmetric. An operator that is not needs ``rmatvec``.
+    be : float
+        Weight of the sparsity penalty, at least 0.
+
+    Returns
+    -------
+    E : float
+    G : ndarray, in the shape of `w`
+        It takes the slope of ``|x|`` at 0 to be 0.
+    """
+    w, shape = as_vector(w, "w")
+    be = as_nonnegative(be, "be")
+    matrix = as_matrix(D, "D", len(w))
+    G = np.empty(len(w))
+    E = cost_and_gradient(w, matrix.times(w[None])[0], be, G)
+    if not math.isfinite(E):  # Any bad entry ends up here, so good input pays for no search.
+        require_finite(w, "w")
+        if not w.any():
+            raise ValueError("w is all zeros, where the penalty is undefined")
+        raise ValueError("D holds NaN or Inf, or the cost overflows: clean or rescale D and w")
+    return E, G.reshape(shape)
+
+
+# ---- Input coercion -----------------------------------------------------------------------------
+
+
+def as_real(value: Any, name: str) -> Array:
+    """Return a dense float64 array, which may share memory with `value`."""
+    if type(value) is not np.ndarray:
+        if np.ma.is_masked(value):
+            raise ValueError(f"{name} has masked entries: fill or remove them")
+        try:
+            value = value.toarray() if scipy.sparse.issparse(value) else np.asarray(value)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name} is not a numeric array: {error}") from None
+    require_real(value.dtype, name)
+    return value.astype(np.float64, copy=False)
+
+
+def as_vector(value: Any, name: str) -> tuple[Array, tuple[int, ...]]:
+    """Return a flat copy of a row or column, and the shape that it had."""
+    array = as_real(value, name)
+    if array.ndim != 1 and (array.ndim > 2 or array.size not in (1, *array.shape)):
+        raise ValueError(f"{name} must be a vector, not of shape {array.shape}")
+    if array.size == 0:
+        raise ValueError(f"{name} is empty")
+    return array.flatten(), array.shape
+
+
+def as_nonnegative(value: Any, name: str) -> float:
+    if not isinstance(value, float):
+        array = as_real(value, name)
+        if array.size != 1:
+            raise ValueError(f"{name} must be one number, not of shape {array.shape}")
+        value = array.item()
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and at least 0, not {value}")
+    return float(value)
+
+
+def as_matrix(value: Any, name: str, N: int | None = None) -> Matrix:
+    """Wrap a square matrix, of size N if that is given. Its values are not checked yet."""
+    kind: type[Dense | Sparse | Operator]
+    if isinstance(value, np.ndarray) or not hasattr(value, "shape"):
+        kind = Dense
+    elif isinstance(value, LinearOperator):
+        kind = Operator
+    else:
+        kind = Sparse if scipy.sparse.issparse(value) else Dense
+    if kind is Dense:
+        value = as_real(value, name)
+        value = value.reshape(1, 1) if value.size == 1 else value
+    shape = value.shape
+    if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
+        raise ValueError(f"{name} must be a square matrix, not of shape {shape}")
+    if N is not None and shape[0] != N:
+        raise ValueError(f"{name} has shape {shape}, but there are {N} weights in w and rows in C")
+    return kind(value, name)
+
+
+def require_real(dtype: np.dtype[Any], name: str) -> None:
+    if dtype.kind == "c":
+        raise TypeError(f"{name} is complex: pass {name}.real if the imaginary part is rounding")
+    if dtype.kind not in "fiub":
+        raise TypeError(f"{name} must hold real numbers, not values of dtype {dtype}")
+
+
+def require_finite(array: Array, name: str) -> None:
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} holds NaN or Inf: every entry must be finite")
+
+
+# ---- Matrices -----------------------------------------------------------------------------------
+
+_SYMMETRIC = 1e-13  # Relative asymmetry that rounding in the test itself can cause.
+_THREADED = 1_000_000  # Entries to read before a second thread repays its start.
+_BLOCK_ENTRIES = 1 << 23  # The most that an operator is handed at once: 64 MB.
+_SMALL_OPERATOR = 512  # Up to this size, an operator's diagonal is computed from products.
+_NO_BOUNDS = np.empty(0)
+
+
+def generic_vectors(count: int, N: int, seed: int = 0) -> Array:
+    """Return reproducible rows that no structure is orthogonal to, with no entry near zero."""
+    uniform = np.random.default_rng([seed, 2006]).random((count, N)) - 0.5
+    return uniform + np.copysign(0.5, uniform)
+
+
+class Matrix:
+    """The symmetric part (A + A')/2 of a square matrix A, which is all that w'Aw depends on.
+
+    Vectors are the rows of C-ordered float64 arrays. `diagonal` is exact only if `knows_diagonal`;
+    otherwise it has the right magnitude. `asymmetry` is |A - A'| / |A|, once `scan` has run.
+    """
+
+    name: str
+    N: int
+    asymmetry = math.inf
+    knows_diagonal = True
+
+    @cached_property
+    def diagonal(self) -> Array:
+        raise NotImplementedError
+
+    @property
+    def sample(self) -> Array:
+        """Some values that show the matrix's precision."""
+        raise NotImplementedError
+
+    @cached_property
+    def is_single(self) -> bool:
+        """Whether the values came through float32: they fill its digits, and no more."""
+        bits = int(np.bitwise_or.reduce(self.sample.view(np.int64)))
+        return bits % 2**29 == 0 and bits % 2**33 != 0
+
+    def exact_diagonal(self) -> Array:
+        return self.diagonal
+
+    def times(self, X: Array) -> Array:
+        """Multiply each row of X."""
+        raise NotImplementedError
+
+    def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
+        """Multiply, and in the same pass measure the asymmetry and refuse NaN and Inf.
+
+        X[0] must be generic, and `weights` brings the rows of A to one scale. Also return
+        whether an entry was seen that exceeds ``bounds[i] * bounds[j]`` in magnitude.
+        """
+        raise NotImplementedError
+
+    def rows(self, index: Array) -> Array:
+        return self.block(index, np.arange(self.N))
+
+    def block(self, rows: Array, columns: Array) -> Array:
+        raise NotImplementedError
+
+    def restrict(self, index: Array) -> Matrix:
+        """Return the principal submatrix, made dense only if it is small."""
+        if len(index) <= 2048:
+            return Dense(self.block(index, index), self.name)
+
+        def product(X: Array) -> Array:
+            padded = np.zeros((X.size // len(index), self.N))
+            padded[:, index] = X.T
+            return self.times(padded)[:, index].T
+
+        operator = LinearOperator((len(index),) * 2, product, matmat=product, dtype=float)
+        operator.diagonal = lambda: self.diagonal[index]
+        return Operator(operator, self.name)
+
+
+class Dense(Matrix):
+    def __init__(self, A: Array, name: str) -> None:
+        self.name, self.N = name, len(A)
+        flags = A.flags
+        if flags.f_contiguous:
+            A = A.T  # It has the same symmetric part, so Fortran order needs no copy.
+        self.A = A.view() if flags.forc and flags.aligned else A.copy()
+        self.A.setflags(write=False)  # One array type, so one compilation.
+
+    @cached_property
+    def diagonal(self) -> Array:
+        return self.A.diagonal().copy()
+
+    @property
+    def sample(self) -> Array:
+        return np.concatenate([self.A[0, :64], self.A[:64, 0], self.diagonal])
+
+    def times(self, X: Array) -> Array:
+        symmetric = self.asymmetry <= _SYMMETRIC
+        if symmetric and 2 * np.count_nonzero(X) < X.size:
+            Y = np.zeros(X.shape)
+            _add_rows(self.A, X, Y)
+            return Y
+        return self._sweep(X, symmetric, _NO_BOUNDS)[0][0]
+
+    def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
+        (Y, skew), exceeded = self._sweep(X, False, bounds)
+        require_finite(Y, self.name)
+        self.asymmetry = _relative(skew[0], Y[0], weights)
+        return Y, exceeded
+
+    def rows(self, index: Array) -> Array:
+        if self.asymmetry <= _SYMMETRIC:
+            return self.A[index]
+        return (self.A[index] + self.A.T[index]) / 2
+
+    def block(self, rows: Array, columns: Array) -> Array:
+        block = np.empty((len(rows), len(columns)))
+        _gather(self.A, rows, columns, self.asymmetry <= _SYMMETRIC, block)
+        return block
+
+    def _sweep(self, X: Array, triangle: bool, bounds: Array) -> tuple[Array, bool]:
+        """Run `_sweep_rows` over all rows, on two threads if there is enough to read."""
+        N, out = self.N, np.zeros((2, *X.shape))
+        if _THREADED * (1 + triangle) > N * N:
+            return out, _sweep_rows(self.A, X, out, 0, N, triangle, bounds)
+        # A thread that ends with the call is safe under fork and under callers' threads.
+        split, other, found = int(N * (0.7 if triangle else 0.5)), np.zeros(out.shape), []
+
+        def sweep_top() -> None:
+            found.append(_sweep_rows(self.A, X, other, 0, split, triangle, bounds))
+
+        thread = threading.Thread(target=sweep_top)
+        thread.start()
+        exceeded = _sweep_rows(self.A, X, out, split, N, triangle, bounds)
+        thread.join()
+        with np.errstate(invalid="ignore"):  # The caller reports Inf by name.
+            return out + other, found[0] or exceeded
+
+
+class Sparse(Matrix):
+    def __init__(self, A: Any, name: str) -> None:
+        self.name, self.N = name, A.shape[0]
+        require_real(A.dtype, name)
+        if A.format not in ("csr", "csc") or A.dtype != np.float64 or not A.has_canonical_format:
+            A = A.copy().astype(np.float64).tocsr()  # SciPy tidies in place, so copy first.
+            A.sum_duplicates()
+        self.A = A.T if A.format == "csc" else A
+
+    @cached_property
+    def diagonal(self) -> Array:
+        return self.A.diagonal()
+
+    @property
+    def sample(self) -> Array:
+        return self.A.data[:4096]
+
+    def times(self, X: Array) -> Array:
+        Y = np.array([self.A @ x for x in X])
+        return Y if self.asymmetry <= _SYMMETRIC else (Y + (self.A.T @ X.T).T) / 2
+
+    def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
+        require_finite(self.A.data, self.name)
+        product = self.A @ X[0]
+        self.asymmetry = _relative((product - self.A.T @ X[0]) / 2, product, weights)
+        if not len(bounds):
+            return self.times(X), False
+        limits = np.repeat(bounds, np.diff(self.A.indptr)) * bounds[self.A.indices]
+        return self.times(X), bool((np.abs(self.A.data) > limits).any())
+
+    def block(self, rows: Array, columns: Array) -> Array:
+        block = self.A[rows][:, columns].toarray()
+        if self.asymmetry <= _SYMMETRIC:
+            return block
+        return (block + self.A[columns][:, rows].toarray().T) / 2
+
+
+class Operator(Matrix):
+    def __init__(self, A: LinearOperator, name: str) -> None:
+        self.A, self.name, self.N = A, name, A.shape[0]
+        self.knows_diagonal = hasattr(A, "diagonal") or self.N <= _SMALL_OPERATOR
+        # x'Ay = y'Ax for generic x and y tells symmetry with no need for rmatvec.
+        x, y = X = generic_vectors(2, self.N)
+        Ax, Ay = Y = self._apply(A, X)
+        self.probed = Ax.astype(np.float32).astype(float) if A.dtype == np.float32 else Ax
+        self.size = float(np.linalg.norm(Y) / np.linalg.norm(X))
+        self.asymmetry = _relative(x @ Ay - y @ Ax, self.size * math.sqrt(self.N), 1.0)
+        self.transpose = self.asymmetry > 10 * _SYMMETRIC and self._has_transpose(x)
+        if self.asymmetry > 2e-6 and not self.transpose:
+            raise ValueError(
+                f"{name} is an operator that is not symmetric and has no rmatvec. "
+                "C must be symmetric and positive semidefinite; D needs rmatvec if it is not."
+            )
+
+    @cached_property
+    def diagonal(self) -> Array:
+        if hasattr(self.A, "diagonal"):
+            diagonal = as_vector(self.A.diagonal(), f"{self.name}.diagonal()")[0]
+            if len(diagonal) != self.N:
+                raise ValueError(f"{self.name}.diagonal() must return {self.N} numbers")
+            return diagonal
+        return self.exact_diagonal() if self.knows_diagonal else np.full(self.N, self.size)
+
+    @property
+    def sample(self) -> Array:
+        return self.probed
+
+    def exact_diagonal(self) -> Array:
+        if hasattr(self.A, "diagonal"):
+            return self.diagonal
+        groups = np.array_split(np.arange(self.N), 1 + self.N // 256)
+        return np.concatenate([self.block(group, group).diagonal() for group in groups])
+
+    def times(self, X: Array) -> Array:
+        Y = self._apply(self.A, X)
+        return (Y + self._apply(self.A.H, X)) / 2 if self.transpose else Y
+
+    def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
+        return self.times(X), False
+
+    def block(self, rows: Array, columns: Array) -> Array:
+        block = np.empty((len(rows), len(columns)))
+        step = max(1, _BLOCK_ENTRIES // self.N)
+        for first in range(0, len(rows), step):
+            index = rows[first : first + step]
+            units = np.zeros((len(index), self.N))
+            units[np.arange(len(index)), index] = 1
+            block[first : first + step] = self.times(units)[:, columns]
+        return block
+
+    def _has_transpose(self, x: Array) -> bool:
+        try:
+            self.A.rmatvec(x.copy())
+        except NotImplementedError:
+            return False
+        return True
+
+    def _apply(self, A: LinearOperator, X: Array) -> Array:
+        # Copies both ways, since an operator may overwrite its input or reuse its output.
+        Y = A.matvec(X[0].copy()) if len(X) == 1 else A.matmat(X.T.copy())
+        Y = np.array(as_real(Y, self.name).T, order="C", ndmin=2)
+        if Y.shape != X.shape:
+            raise ValueError(f"{self.name} returned shape {Y.T.shape} for shape {X.T.shape}")
+        require_finite(Y, self.name)
+        return Y
+
+
+def _relative(part: Any, whole: Any, weights: Any) -> float:
+    part, whole = np.abs(part * weights).max(), np.abs(whole * weights).max()
+    return float(part / max(part, whole)) if part else 0.0
+
+
+# ---- Kernels ------------------------------------------------------------------------------------
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """Compile on first use, and cache on disk if any directory is writable.
+
+    A kernel returns scalars only, because numba mishandles Ctrl-C while it boxes arrays. It never
+    calls a kernel in another file, because the cache would miss edits to that file.
+    """
+    # A cache entry names its module, so each import name needs its own cache files.
+    function.__qualname__ = f"{function.__module__}.{function.__name__}"
+    # These two fastmath flags let sums vectorise, and still let NaN and Inf through.
+    options: Any = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:
+        return numba.njit(**options)(function)
+
+
+@jit
+def cost_and_gradient(w: Array, Dw: Array, be: float, G: Array) -> float:
+    """Return the cost and fill G, given the product of w with the symmetric part of D."""
+    l1 = l2 = quadratic = 0.0
+    for i in range(len(w)):
+        l1 += abs(w[i])
+        l2 += w[i] * w[i]
+        quadratic += w[i] * Dw[i]
+    ratio = l1 / l2
+    for i in range(len(w)):
+        G[i] = 2 * (Dw[i] + be * ratio * ((w[i] > 0) - (w[i] < 0) - ratio * w[i]))
+    return quadratic + be * ratio * l1
+
+
+@jit
+def _gather(A: Array, rows: Array, columns: Array, symmetric: bool, block: Array) -> None:
+    for a in range(len(rows)):
+        for b in range(len(columns)):
+            i, j = rows[a], columns[b]
+            block[a, b] = A[i, j] if symmetric else (A[i, j] + A[j, i]) / 2
+
+
+@jit
+def _add_rows(A: Array, X: Array, Y: Array) -> None:
+    """Add X @ A to Y, reading only the rows of A that have a non-zero weight."""
+    for i in range(len(A)):
+        for v in range(len(X)):
+            weight = X[v, i]
+            if weight != 0:
+                for j in range(len(A)):
+                    Y[v, j] += weight * A[i, j]
+
+
+@jit
+def _sweep_rows(
+    A: Array, X: Array, out: Array, first: int, stop: int, triangle: bool, bounds: Array
+) -> bool:
+    """Read rows first:stop of A once, and fill zeroed `out` with their share of two products.
+
+    out[0] gets X @ (A + A')/2 and out[1] gets X @ (A' - A)/2. With `triangle`, A is symmetric,
+    only its lower half is read, and out[1] is scratch. Return whether `bounds` was exceeded.
+    """
+    N, exceeded = len(A), 0
+    for i in range(first, stop, 4):
+        # Four rows share each load and store. Rows past the end repeat row i with no weight.
+        live = min(4, stop - i)
+        i1, i2, i3 = i + (live > 1), i + 2 * (live > 2), i + 3 * (live > 3)
+        for v in range(len(X)):
+            x0, x1 = X[v, i], X[v, i1] * (live > 1)
+            x2, x3 = X[v, i2] * (live > 2), X[v, i3] * (live > 3)
+            y0 = y1 = y2 = y3 = 0.0
+            for j in range(i if triangle else N):
+                a0, a1, a2, a3, x = A[i, j], A[i1, j], A[i2, j], A[i3, j], X[v, j]
+                y0 += a0 * x
+                y1 += a1 * x
+                y2 += a2 * x
+                y3 += a3 * x
+                out[1, v, j] += a0 * x0 + a1 * x1 + a2 * x2 + a3 * x3
+            for j in range(i, i + live * triangle):  # The square on the diagonal.
+                out[1, v, j] += A[i, j] * x0 + A[i1, j] * x1 + A[i2, j] * x2 + A[i3, j] * x3
+            out[0, v, i3], out[0, v, i2], out[0, v, i1], out[0, v, i] = y3, y2, y1, y0
+        for row in range(i, i + live * (len(bounds) > 0)):
+            for j in range(row):
+                exceeded += abs(A[row, j]) > bounds[row] * bounds[j]
+    for v in range(len(X)):
+        for j in range(N):
+            left, right = out[0, v, j], out[1, v, j]
+            out[0, v, j] = left + right if triangle else (left + right) / 2
+            out[1, v, j] = (left - right) / 2
+    return exceeded > 0

@@ -1,0 +1,1969 @@
+# SPDX-License-Identifier: BSD-3-Clause
+# Copyright (c) 2027, the hecgd developers
+#
+# Redistribution and use in source and binary forms, with or without modification, are permitted
+# provided that the following conditions are met:
+# 1. Redistributions of source code must retain the above copyright notice, this list of conditions
+#    and the following disclaimer.
+# 2. Redistributions in binary form must reproduce the above copyright notice, this list of
+#    conditions and the following disclaimer in the documentation and/or other materials provided
+#    with the distribution.
+# 3. Neither the name of the copyright holder nor the names of its contributors may be used to
+#    endorse or promote products derived from this software without specific prior written
+#    permission.
+# THIS SOFTWARE IS PROVIDED BY THE COPYRIGHT HOLDERS AND CONTRIBUTORS "AS IS" AND ANY EXPRESS OR
+# IMPLIED WARRANTIES, INCLUDING, BUT NOT LIMITED TO, THE IMPLIED WARRANTIES OF MERCHANTABILITY AND
+# FITNESS FOR A PARTICULAR PURPOSE ARE DISCLAIMED. IN NO EVENT SHALL THE COPYRIGHT HOLDER OR
+# CONTRIBUTORS BE LIABLE FOR ANY DIRECT, INDIRECT, INCIDENTAL, SPECIAL, EXEMPLARY, OR CONSEQUENTIAL
+# DAMAGES (INCLUDING, BUT NOT LIMITED TO, PROCUREMENT OF SUBSTITUTE GOODS OR SERVICES; LOSS OF USE,
+# DATA, OR PROFITS; OR BUSINESS INTERRUPTION) HOWEVER CAUSED AND ON ANY THEORY OF LIABILITY, WHETHER
+# IN CONTRACT, STRICT LIABILITY, OR TORT (INCLUDING NEGLIGENCE OR OTHERWISE) ARISING IN ANY WAY OUT
+# OF THE USE OF THIS SOFTWARE, EVEN IF ADVISED OF THE POSSIBILITY OF SUCH DAMAGE.
+"""Hyper-Ellipsoidal Conjugate Gradient Descent, for sparse kernel PCA, SFA and CCA.
+
+Minimises ``w'Dw + be * |w|_1^2 / |w|_2^2`` subject to ``w'Cw = 1`` and ``w'CW = 0``. To vendor it,
+copy this file and errsokm.py into one folder. Each section uses only the sections below it.
+
+Please cite R. Vollgraf and K. Obermayer, "Sparse optimization for second order kernel methods",
+IJCNN 2006. This is an independent implementation, with none of their code.
+"""
+
+from __future__ import annotations
+
+import difflib
+import math
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from operator import itemgetter
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+from numba.extending import overload
+from numpy.linalg import LinAlgError, norm
+
+if __package__ and not TYPE_CHECKING:
+    from . import errsokm as base
+else:
+    import errsokm as base
+
+__version__ = "0.1.0"
+__all__ = ["Components", "ConvergenceWarning", "Result", "hecgd", "hecgd_components"]
+
+Array = base.Array
+
+_EPS = 2.0**-52
+_STATIONARY = 1e-6  # The optimality that counts as converged,
+_EIGENVECTOR = 1e-9  # and the same for be = 0.
+_DEPENDENT = 1e-12  # What is left of a unit vector that lies in the span of others.
+_MAX_POOL = 6000  # The most weights, zero or not, that the Newton solver holds.
+_MAX_BUDGET = 1000
+
+
+# ---- Public interface ---------------------------------------------------------------------------
+
+
+class ConvergenceWarning(RuntimeWarning):
+    """The default method stopped short of a stationary point."""
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    """What `hecgd` returns. It unpacks to ``w, elg, plg``."""
+
+    w: Array  #: The last point, in the shape of the start.
+    elg: Array  #: The cost at the admissible start and at each accepted point.
+    plg: Array  #: Those points, one in each column.
+    converged: bool
+    message: str  #: Why the run stopped.
+    optimality: float  #: The relative distance of `w` from stationarity.
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.w, self.elg, self.plg))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Array:
+        raise TypeError("hecgd returns (w, elg, plg): write hecgd(...).w for the weights alone")
+
+    def __repr__(self) -> str:
+        return (
+            f"Result(cost={self.elg[-1]:.6g}, nonzeros={np.count_nonzero(self.w)}/{self.w.size}, "
+            f"converged={self.converged}, optimality={self.optimality:.1e})"
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Components:
+    """What `hecgd_components` returns."""
+
+    W: Array  #: One component in each column, with W'CW = I.
+    costs: Array  #: The cost of each.
+    support: Array  #: The indices that any component uses, ascending.
+    converged: bool  #: Whether every component did.
+
+    def __repr__(self) -> str:
+        return (
+            f"Components(n_components={len(self.costs)}, cost={self.costs.sum():.6g}, "
+            f"support={len(self.support)}/{len(self.W)}, converged={self.converged})"
+        )
+
+
+def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fields: Any) -> Result:
+    """Minimise ``w'Dw + be * |w|_1^2 / |w|_2^2`` subject to ``w'Cw = 1`` and ``w'CW = 0``.
+
+    Parameters
+    ----------
+    w : array_like, shape (N,) or (N, 1)
+        The start. It need not meet the constraints.
+    C, D : array_like, sparse matrix or LinearOperator, shape (N, N)
+        C is symmetric and positive semidefinite. D is arbitrary.
+    be : float
+        Weight of the sparsity penalty, at least 0.
+    W : array_like, shape (N,) or (N, M), optional
+        The result is C-orthogonal to these columns, which need not be independent.
+    opt : dict, or a struct from ``scipy.io.loadmat``, optional
+        Any of the fields below. A keyword overrides the field of the same name.
+    method : {"auto", "classic"}, default "auto"
+        "auto" runs until the point is stationary, and gives exact zeros. "classic" is the
+        conjugate-gradient iteration of the MATLAB code, which stops when changes are small.
+    Nit : int, default 100
+        The most iterations.
+    Nit_inner : int, default 500
+        The most line-search evaluations, Newton steps or products in one iteration.
+    Nit_restart : int, default 0
+        Reset the conjugate direction after this many iterations. 0 means never.
+    reduction : bool, default False
+        Drop for good each weight that falls below ``tol[2]`` in magnitude.
+    tol : three floats, default (1e-4, 1e-4, 1e-3)
+        "classic" stops when w changes by less than ``tol[0]`` and the cost by less than
+        ``tol[1]``. Under "auto", values below the default ask for more accuracy in proportion.
+    verbose : bool, default True
+        Print each iteration and a closing line.
+    symmetry : bool, default True
+        The cost is even, so the line search covers half of the ellipse.
+    errfun : callable, default errsokm
+        ``errfun(w, D, be)`` returns the cost and its gradient. It receives D untouched.
+
+    Returns
+    -------
+    Result
+        Unpacks to ``w, elg, plg``, and has `converged`, `message` and `optimality`.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If "auto" reaches a limit or stalls. The best admissible point is returned.
+    """
+    options = _read_options(opt, fields)
+    start, shape = _read_start(w)
+    be = base.as_nonnegative(be, "be")
+    constraints = _read_constraints(W, len(start))
+    cost = options.errfun and _user_cost(options.errfun, shape, D, be)
+    pencil = _Pencil(C, D, start[None], cost)
+    ellipsoid = _Ellipsoid(pencil, pencil.multiply(_basis(_unit_rows(constraints / pencil.scale))))
+    log = _solve(ellipsoid, pencil.starts[:, 0], be, options, _Subspace(pencil))
+    _report("hecgd", log, options)
+    plg = np.array(log.points).T
+    w = log.points[-1].reshape(shape)
+    return Result(w, np.array(log.costs), plg, log.converged, log.message, log.optimality)
+
+
+def hecgd_components(
+    C: Any,
+    D: Any,
+    be: Any,
+    n_components: Any,
+    opt: Any = None,
+    *,
+    max_support: Any = None,
+    rng: Any = None,
+    **fields: Any,
+) -> Components:
+    """Find several components, each C-orthogonal to those before it.
+
+    Parameters
+    ----------
+    C, D, be, opt, **fields
+        As for `hecgd`. `verbose` prints one line for each component.
+    n_components : int
+        At most the rank of C.
+    max_support : int, optional
+        All the components together use at most this many points, chosen for the sum of their
+        costs. With ``be = 0``, W is the exact solution on those points.
+    rng : int, Generator or None, optional
+        Draws the starts, through ``numpy.random.default_rng``.
+
+    Returns
+    -------
+    Components
+        With the attributes `W`, `costs`, `support` and `converged`.
+    """
+    options = _read_options(opt, fields)
+    be = base.as_nonnegative(be, "be")
+    matrix = base.as_matrix(C, "C")
+    count, budget = _read_sizes(n_components, max_support, matrix.N, options)
+    starts = np.random.default_rng(rng).standard_normal((count, matrix.N))
+    cost = options.errfun and _user_cost(options.errfun, (matrix.N,), D, be)
+    pencil = _Pencil(matrix, D, starts[:0], cost)
+    if budget < matrix.N:
+        logs = _components_on_budget(pencil, starts, be, options, budget)
+    else:
+        logs = _components(pencil, starts, be, options)
+    done = []
+    for number, log in enumerate(logs, 1):
+        _report(f"hecgd component {number} of {count}", log, options)
+        done.append((log.points[-1], log.costs[-1], log.converged))
+    points, costs, converged = zip(*done, strict=True)
+    W = np.array(points).T
+    return Components(W, np.array(costs), np.flatnonzero(W.any(axis=1)), all(converged))
+
+
+def _report(title: str, log: _Log, options: _Options) -> None:
+    if options.verbose:
+        print(f"{title}: {log.summary()}. {log.message}", flush=True)
+    if options.method == "auto" and not log.converged:
+        warnings.warn(f"{title}: {log.message}", ConvergenceWarning, stacklevel=3)
+
+
+# ---- Drivers ------------------------------------------------------------------------------------
+
+
+def _solve(
+    ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options, subspace: _Subspace
+) -> _Log:
+    """Find one component, from a start that need not be admissible."""
+    start = ellipsoid.enter(start)
+    if options.method == "classic" or options.errfun:
+        return _conjugate_gradients(ellipsoid, start, be, options)
+    begin = partial(_Descent, ellipsoid, start, be / ellipsoid.pencil.unit, options)
+    subspace.constrain(ellipsoid.normals)
+    log = (_minimise_sparse(begin, subspace) if be else _minimise_smooth(begin(), subspace)).log
+    if options.reduction:
+        _reduce_and_resolve(ellipsoid, be, options, log)
+    return log
+
+
+def _reduce_and_resolve(ellipsoid: _Ellipsoid, be: float, options: _Options, log: _Log) -> None:
+    """Drop the small weights, and solve again on the others."""
+    w, pencil = log.points[-1], ellipsoid.pencil
+    keep = np.abs(w) >= options.tol[2]
+    if not w[~keep].any() or ellipsoid.drop(w, keep * 1.0) is None:
+        return
+    if len(log.costs) > options.Nit:
+        return log.close(False, "Reached Nit before the reduction", log.optimality)
+    index = np.flatnonzero(keep)
+    smaller = pencil.restrict(index, w[None, index])
+    inner = _Ellipsoid(smaller, smaller.starts[:, :0], ellipsoid.plain_normals.take(index, axis=1))
+    remaining = replace(options, verbose=False, Nit=options.Nit - len(log.costs))
+    rest = _solve(inner, smaller.starts[:, 0], be, remaining, _Subspace(smaller))
+    for point, cost in zip(rest.points, rest.costs, strict=True):
+        log.add(_embed(point, index, len(w)), cost, may_rise=True)
+    log.close(rest.converged, f"{rest.reason}, after reduction", rest.optimality)
+
+
+def _components(pencil: _Pencil, starts: Array, be: float, options: _Options) -> Iterator[_Log]:
+    """Solve for one component after another, on one subspace that serves them all."""
+    options = replace(options, verbose=False)
+    subspace, found = _Subspace(pencil), np.empty((3, 0, pencil.N))
+    for number, start in enumerate(pencil.multiply(starts / pencil.scale).swapaxes(0, 1)):
+        subspace.wanted = len(starts) - number
+        try:
+            log = _solve(_Ellipsoid(pencil, found), start, be, options, subspace)
+        except _NoAdmissiblePoint:
+            raise _rank_error(len(starts), number) from None
+        yield log
+        if number + 1 < len(starts):
+            found = np.concatenate([found, pencil.multiply(log.points[-1][None] / pencil.scale)], 1)
+
+
+def _components_on_budget(
+    pencil: _Pencil, starts: Array, be: float, options: _Options, budget: int
+) -> list[_Log]:
+    support = _choose_support(pencil, len(starts), budget)
+    if len(support) < len(starts):
+        raise _rank_error(len(starts), len(support))
+    logs = list(_components(pencil.restrict(support), starts[:, support], be, options))
+    for log in logs:
+        log.points = [_embed(log.points[-1], support, pencil.N)]
+    if not be:
+        return logs
+    # The support was chosen without the penalty, so components that fit unaided may be better.
+    unaided, used = [], np.zeros(pencil.N, bool)
+    for log in _components(pencil, starts, be, options):
+        unaided.append(log)
+        used |= log.points[-1] != 0
+        if used.sum() > budget or not log.converged:
+            return logs
+    return min(logs, unaided, key=lambda run: sum(log.costs[-1] for log in run))
+
+
+def _rank_error(wanted: int, rank: int) -> ValueError:
+    return ValueError(f"n_components is {wanted}, but the numerical rank of C allows only {rank}")
+
+
+# ---- Options and input checks -------------------------------------------------------------------
+
+
+@dataclass(frozen=True)
+class _Options:
+    Nit: int = 100
+    Nit_inner: int = 500
+    Nit_restart: int = 0
+    reduction: bool = False
+    tol: tuple[float, ...] = (1e-4, 1e-4, 1e-3)
+    verbose: bool = True
+    symmetry: bool = True
+    errfun: Any = None  # None stands for the built-in cost.
+    method: str = "auto"
+
+    def goal(self, default: float) -> float:
+        """Return the optimality to aim for: `tol` can tighten it, and never loosens it."""
+        return default * min(max(min(self.tol[:2]) / 1e-4, 1e-6), 1.0)
+
+
+def _read_options(opt: Any, keywords: dict[str, Any]) -> _Options:
+    given = _struct_fields(opt) | keywords
+    return _Options(**{name: _read_field(name, _unwrap(value)) for name, value in given.items()})
+
+
+def _unwrap(value: Any) -> Any:
+    """Take a value out of the one-element arrays that loadmat puts around it."""
+    while isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "OU":
+        value = value.item()
+    return value
+
+
+def _struct_fields(opt: Any) -> dict[str, Any]:
+    opt = _unwrap(opt)
+    if isinstance(opt, Mapping):
+        return dict(opt)
+    if isinstance(opt, np.ndarray | np.void) and opt.dtype.names and opt.size == 1:
+        return {name: opt[name] for name in opt.dtype.names}
+    if isinstance(opt, SimpleNamespace) or hasattr(opt, "_fieldnames"):
+        return {name: value for name, value in vars(opt).items() if name != "_fieldnames"}
+    if opt is None or (isinstance(opt, np.ndarray | list | tuple) and np.size(opt) == 0):
+        return {}
+    raise TypeError(f"opt must be a dict or a single struct, not {type(opt).__name__}")
+
+
+def _read_field(name: str, value: Any) -> Any:
+    if name in ("Nit", "Nit_inner", "Nit_restart"):
+        return _read_count(value, name, 0 if name == "Nit_restart" else 1)
+    if name in ("reduction", "verbose", "symmetry"):
+        flag = base.as_real(value, name)
+        if flag.size != 1 or flag.item() not in (0, 1):
+            raise ValueError(f"{name} must be True or False, not {value!r}")
+        return bool(flag.item())
+    if name == "tol":
+        tol = base.as_real(value, name).ravel()
+        if len(tol) != 3:
+            raise ValueError(f"tol must hold three numbers, for w, cost and reduction: {value!r}")
+        return tuple(base.as_nonnegative(entry, name) for entry in tol)
+    if name == "method":
+        if not isinstance(value, str) or value not in ("auto", "classic"):
+            raise ValueError(f"method must be 'auto' or 'classic', not {value!r}")
+        return value
+    if name == "errfun":
+        if value is not None and not callable(value):
+            raise TypeError("errfun must be a Python callable; a MATLAB handle has to be ported")
+        return None if value is base.errsokm else value
+    known = {field.name.lower(): field.name for field in fields(_Options)}
+    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
+    hint = f"did you mean {known[nearest[0]]!r}?" if nearest else f"use {list(known.values())}"
+    raise ValueError(f"opt has no field {name!r}: {hint}")
+
+
+def _read_count(value: Any, name: str, least: int) -> int:
+    number = base.as_real(value, name)
+    if number.size != 1 or not number.item().is_integer() or number.item() < least:
+        raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}")
+    return int(number.item())
+
+
+def _read_sizes(n_components: Any, max_support: Any, N: int, options: _Options) -> tuple[int, int]:
+    count = _read_count(n_components, "n_components", 1)
+    if count > N:
+        raise ValueError(f"n_components is {count}, but the rank of C is at most its size, {N}")
+    if max_support is None:
+        return count, N
+    budget = _read_count(max_support, "max_support", 1)
+    if budget < count:
+        raise ValueError(f"max_support ({budget}) must be at least n_components ({count})")
+    if _MAX_BUDGET < budget < N:
+        raise ValueError(f"max_support must be at most {_MAX_BUDGET}, or None, not {budget}")
+    if options.errfun:
+        raise ValueError("max_support chooses points for the built-in cost: leave out errfun")
+    return count, budget
+
+
+def _read_start(w: Any) -> tuple[Array, tuple[int, ...]]:
+    start, shape = base.as_vector(w, "w")
+    base.require_finite(start, "w")
+    if not start.any():
+        raise ValueError("w is all zeros: start from any other vector, such as a random one")
+    return start / np.abs(start).max(), shape
+
+
+def _read_constraints(W: Any, N: int) -> Array:
+    """Return the columns of W as rows, with no entry above 1."""
+    if W is None or (W := base.as_real(W, "W")).size == 0:
+        return np.empty((0, N))
+    if W.ndim < 2 or W.shape == (1, N):
+        W = W.reshape(-1, 1)
+    if W.ndim > 2 or len(W) != N:
+        raise ValueError(f"W has shape {W.shape}, but needs {N} rows, one for each weight in w")
+    base.require_finite(W, "W")
+    return np.ascontiguousarray(W.T) / np.maximum(np.abs(W).max(axis=0), 1e-300)[:, None]
+
+
+def _user_cost(errfun: Any, shape: tuple[int, ...], D: Any, be: float) -> _Cost:
+    def cost(w: Array) -> tuple[float, Array]:
+        pair = errfun(w.reshape(shape).copy(), D, be)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError("errfun must return a pair (E, G): the cost and its gradient")
+        E, (G, _) = base.as_real(pair[0], "errfun's E"), base.as_vector(pair[1], "errfun's G")
+        if E.size != 1 or len(G) != len(w):
+            raise ValueError(
+                f"errfun must return one number and a gradient of shape {shape}, "
+                f"not shapes {E.shape} and {np.shape(pair[1])}"
+            )
+        base.require_finite(E, "errfun's E")
+        base.require_finite(G, "errfun's G")
+        return E.item(), G
+
+    return cost
+
+
+# ---- The log ------------------------------------------------------------------------------------
+
+
+class _Log:
+    """The accepted points of one run, in the caller's units, and how it ended."""
+
+    def __init__(self, w: Array, cost: float, options: _Options) -> None:
+        self.points, self.costs, self.verbose = [w], [cost], options.verbose
+
+    def add(self, w: Array, cost: float, may_rise: bool = False) -> None:
+        # Solvers hand over no worse point, so a rise can only be rounding in the rescaling.
+        self.costs.append(cost if may_rise else min(cost, self.costs[-1]))
+        self.points.append(w)
+        if self.verbose:
+            print(f"{len(self.costs) - 1:5d}  {self.summary()}", flush=True)
+
+    def summary(self) -> str:
+        return f"cost {self.costs[-1]:.10g}, {np.count_nonzero(self.points[-1])} non-zeros"
+
+    def close(self, converged: bool, reason: str, optimality: float) -> None:
+        self.converged, self.reason, self.optimality = bool(converged), reason, float(optimality)
+        self.message = f"{reason} (optimality {optimality:.1e})."
+
+
+_AT_LIMIT = "Not converged: reached the iteration limit Nit"
+_STALLED = "Not converged: stalled, with no lower point that rounding can tell apart"
+_CONVERGED = "Converged to a stationary point"
+
+
+class _Descent:
+    """One run of the default method on the built-in cost, in the pencil's units."""
+
+    def __init__(self, ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options) -> None:
+        self.pencil, self.normals = ellipsoid.pencil, ellipsoid.normals
+        self.start, self.be, self.options = start, be, options
+        self.best, self.lowest = start, self.cost(start)
+        self.log = _Log(start[0] * self.pencil.scale, self.lowest * self.pencil.unit, options)
+
+    def cost(self, point: Array) -> float:
+        w = point[0] * self.pencil.scale
+        return base.cost_and_gradient(w, point[2] / self.pencil.scale, self.be, np.empty(len(w)))
+
+    def slopes(self, point: Array, signs: Array) -> tuple[Array, float]:
+        slopes = np.empty(len(signs))
+        return slopes, _slopes(point, self.normals, self.pencil.scale, signs, self.be, slopes)
+
+    def improves(self, point: Array, ties: bool = False) -> bool:
+        rounding = 1e-12 * abs(self.lowest) + self.pencil.ridge * (point[0] @ point[0])
+        return self.cost(point) < self.lowest + (rounding if ties else -rounding)
+
+    def offer(self, point: Array, final: bool = False) -> bool:
+        """Log a point if it is better, or if it is final and as good."""
+        accepted = self.improves(point, ties=final)
+        if accepted and point is not self.best:
+            self._accept(point)
+        return accepted
+
+    def give_up(self, reason: str) -> None:
+        self.log.close(False, reason, self.slopes(self.best, np.sign(self.best[0]))[1])
+
+    def _accept(self, point: Array) -> None:
+        self.best, self.lowest = point, self.cost(point)
+        # The cost is even: take the side that the start is on, so that -w gives minus the answer.
+        y, start = point[0], self.start[0]
+        side = y @ self.start[1]
+        if abs(side) < 1e-9:
+            side = y[np.abs(y).argmax()] * start[np.abs(start).argmax()]
+        w = y * self.pencil.scale * math.copysign(1, side) + 0.0
+        self.log.add(w, self.lowest * self.pencil.unit)
+
+
+# ---- Conjugate gradients on the ellipsoid -------------------------------------------------------
+
+_Cost = Callable[[Array], tuple[float, Array]]
+
+
+class _Walker:
+    """The state of the conjugate-gradient iteration. It follows matlab_reference/hecgd.m.
+
+    `point` holds w, Cw and Dw in the caller's units, carried along to save products.
+    """
+
+    def __init__(self, ellipsoid: _Ellipsoid, start: Array, be: float) -> None:
+        self.ellipsoid, self.pencil, self.be = ellipsoid, ellipsoid.pencil, be
+        pencil, N = self.pencil, self.pencil.N
+        self.point = start * np.array([pencil.scale, 1 / pencil.scale, pencil.unit / pencil.scale])
+        self.free = np.ones(N)
+        self.frame = np.vstack([ellipsoid.plain_normals, self.free])  # The last row is for Cw.
+        self.G, self.gradient, self.direction = np.empty(N), np.zeros(N), np.zeros(N)
+        self.tangent = np.zeros((3, N))
+        self.evaluate()
+
+    def evaluate(self) -> None:
+        if self.pencil.cost:
+            self.E, self.G = self.pencil.cost(self.point[0])
+        else:
+            self.E = base.cost_and_gradient(self.point[0], self.point[2], self.be, self.G)
+
+    def place(self, w: Array) -> None:
+        """Move to w with fresh products, and undo any drift off the constraints."""
+        self.point[0] = w
+        _project(self.point[0], self.frame[:-1], self.free)
+        self._multiply(self.point)
+        self.point /= math.sqrt(self.point[0] @ self.point[1])
+        self.evaluate()
+
+    def turn(self, restart: bool) -> float:
+        """Choose the next direction, and return the length of the projected gradient."""
+        vectors = self.point, self.G, self.gradient, self.direction
+        return _conjugate(*vectors, self.frame, self.free, restart)
+
+    def step(self, reach: float, scan: int, budget: int) -> float | None:
+        """Minimise on the ellipse and return the angle, or None if the direction spans none."""
+        tangent, cost = self.tangent, self.pencil.cost
+        tangent[0] = self.direction
+        self._multiply(tangent)
+        length = self.pencil.length(tangent[0], tangent[1], self.pencil.diagonal_C)
+        if not length:
+            return None
+        tangent /= length
+        start = self.E, self.G @ tangent[0], reach, scan, budget
+        if cost:
+            angle = _line_search.py_func(self._user_cost_along, *start)
+        else:
+            angle = _line_search((self.point, tangent, self.be), *start)
+        _rotate(self.point, tangent, angle, length, self.direction)
+        self.evaluate()
+        return angle
+
+    def reduce(self, threshold: float) -> bool:
+        keep = self.free * (np.abs(self.point[0]) >= threshold)
+        if np.count_nonzero(keep) == np.count_nonzero(self.free):
+            return False
+        w = self.ellipsoid.drop(self.point[0], keep)
+        if w is not None:
+            self.free = keep
+            self.frame = np.vstack([_basis(self.ellipsoid.plain_normals * keep), keep])
+            self.place(w)
+        return w is not None
+
+    def _user_cost_along(self, angle: float) -> tuple[float, float]:
+        assert self.pencil.cost
+        w, u, cos, sin = self.point[0], self.tangent[0], math.cos(angle), math.sin(angle)
+        E, G = self.pencil.cost(cos * w + sin * u)
+        return E, G @ (cos * u - sin * w)
+
+    def _multiply(self, point: Array) -> None:
+        point[1] = self.pencil.C.times(point[:1])
+        if not self.pencil.cost:
+            point[2] = self.pencil.D.times(point[:1])
+
+
+def _conjugate_gradients(ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options) -> _Log:
+    walker = _Walker(ellipsoid, start, be)
+    log = _Log(walker.point[0].copy(), walker.E, options)
+    (_iterate_classic if options.method == "classic" else _iterate_to_rest)(walker, options, log)
+    return log
+
+
+def _iterate_classic(walker: _Walker, options: _Options, log: _Log) -> None:
+    converged, reason = False, _AT_LIMIT
+    eighth = math.pi / (8 if options.symmetry else 4)
+    for iteration in range(options.Nit):
+        if not walker.turn(iteration % (options.Nit_restart or options.Nit) == 0):
+            converged, reason = True, "Stopped where the projected gradient is zero"
+            break
+        if walker.step(eighth, 7, options.Nit_inner) is None:
+            reason = _STALLED
+            break
+        dropped = options.reduction and walker.reduce(options.tol[2])
+        if iteration % 50 == 49:
+            walker.place(walker.point[0])
+        log.add(walker.point[0].copy(), walker.E, dropped)
+        settled = abs(log.costs[-1] - log.costs[-2]) < options.tol[1]
+        if settled and np.abs(log.points[-1] - log.points[-2]).max() < options.tol[0]:
+            converged, reason = True, "Stopped because the changes fell below tol"
+            break
+    walker.place(walker.point[0])
+    if walker.be and not walker.pencil.cost:
+        point, slopes = walker.point, np.empty(walker.pencil.N)
+        normals, ones = walker.ellipsoid.plain_normals, np.ones(walker.pencil.N)
+        optimality = _slopes(point, normals, ones, np.sign(point[0]), walker.be, slopes)
+    else:
+        optimality = walker.turn(True) / (norm(walker.G) or 1.0)
+    log.close(converged, reason, optimality)
+
+
+def _iterate_to_rest(walker: _Walker, options: _Options, log: _Log) -> None:
+    """Run the same iteration on a user's cost, and stop on the projected gradient instead."""
+    eighth = math.pi / (8 if options.symmetry else 4)
+    floor = 0.01 * norm(walker.G) or 1.0  # For costs whose whole gradient vanishes.
+    goal, reason, angle = options.goal(_STATIONARY), _AT_LIMIT, 0.0
+    for iteration in range(options.Nit):
+        restart = not angle or iteration % (options.Nit_restart or options.Nit) == 0
+        if walker.turn(restart) <= goal * max(norm(walker.G), floor):
+            if iteration or not _leave_saddle(walker, options, log):
+                break
+            continue
+        # Every evaluation is the user's, so look round the whole ellipse only when at a loss.
+        reach, scan = (min(abs(angle), eighth), 0) if angle else (eighth, 7)
+        angle = walker.step(reach, scan, options.Nit_inner) or 0.0
+        dropped = options.reduction and walker.reduce(options.tol[2])
+        if iteration % 50 == 49:
+            walker.place(walker.point[0])
+        if angle or dropped:
+            log.add(walker.point[0].copy(), walker.E, dropped)
+        elif restart:
+            reason = _STALLED
+            break
+    walker.place(log.points[-1])
+    optimality = walker.turn(True) / max(norm(walker.G), floor)
+    log.close(
+        optimality <= _STATIONARY, _CONVERGED if optimality <= _STATIONARY else reason, optimality
+    )
+
+
+def _leave_saddle(walker: _Walker, options: _Options, log: _Log) -> bool:
+    """From a stationary start, descend from a point beside it until the cost is lower."""
+    w, lowest = walker.point[0].copy(), walker.E
+    nudge = base.generic_vectors(1, len(w))[0]
+    walker.place(w + math.copysign(0.01 * norm(w) / norm(nudge), w @ nudge) * nudge)
+    for iteration in range(options.Nit):
+        if not walker.turn(iteration == 0) or not walker.step(math.pi / 8, 0, options.Nit_inner):
+            break
+        if walker.E < lowest - 1e-9 * abs(lowest):
+            log.add(walker.point[0].copy(), walker.E)
+            return True
+    return False
+
+
+# ---- A shared support on a budget ---------------------------------------------------------------
+
+
+def _choose_support(pencil: _Pencil, count: int, budget: int) -> Array:
+    """Choose points for the sum of the `count` lowest eigenvalues: grow, then exchange."""
+    if not (pencil.C.knows_diagonal and pencil.D.knows_diagonal) and pencil.N > max(
+        4096, 8 * budget
+    ):
+        # Scoring needs the diagonals, which would cost a product for each point.
+        subspace = _Subspace(pencil)
+        subspace.wanted = count
+        targets = subspace.approximate(0.0)[1]
+        index = _shortlist(pencil, targets[1, :count], max(1024, 4 * budget), 0.5)
+        return index[_choose_support(pencil.restrict(index), count, budget)]
+    selection = _Selection(pencil, count, budget)
+    selection.grow(budget)
+    selection.exchange()
+    return np.sort(selection.points[: selection.size])
+
+
+class _Selection:
+    """A support, with its rows of C and D, that can score every other point as an addition."""
+
+    def __init__(self, pencil: _Pencil, count: int, budget: int) -> None:
+        self.pencil, self.count, self.size, self.total = pencil, count, 0, 0.0
+        self.points = np.zeros(budget, np.intp)
+        self.rows = np.empty((2, budget, pencil.N))
+        self.ridges = pencil.rounding * np.array([pencil.size_C, pencil.size_D])
+        self.diagonals = pencil.exact_diagonals() + self.ridges[:, None]
+
+    def grow(self, size: int) -> None:
+        while self.size < size:
+            point, total = self._best_addition(self.size, math.inf)
+            if point < 0:
+                return
+            self._put(self.size, point, total)
+            self.size += 1
+
+    def exchange(self) -> None:
+        """Offer each place in turn to the best outsider, until a whole round changes nothing."""
+        last, unchanged = self.size - 1, 1
+        for turn in range(4 * self.size):
+            if unchanged >= self.size:
+                return
+            swap = [turn % last, last]
+            self.points[swap], self.rows[:, swap] = (
+                self.points[swap[::-1]],
+                self.rows[:, swap[::-1]],
+            )
+            point, total = self._best_addition(last, self.total - 1e-11 * abs(self.total))
+            unchanged += 1
+            if point not in (-1, self.points[last]):
+                self._put(last, point, total)
+                unchanged = 1
+
+    def _put(self, place: int, point: int, total: float) -> None:
+        self.points[place], self.total = point, total
+        self.rows[:, place] = self.pencil.rows(self.points[place : place + 1])[:, 0]
+        self.rows[:, place, point] += self.ridges
+
+    def _best_addition(self, size: int, to_beat: float) -> tuple[int, float]:
+        """Return the point that best joins the first `size`, and the sum of eigenvalues then.
+
+        In the support's eigenvectors, a new point borders a diagonal matrix. A cheap bound on
+        each point's sum leaves few of those arrow matrices to solve. Return -1 if none is better.
+        """
+        rows = self.rows[:, :size]
+        C, D = rows[:, :, self.points[:size]]
+        whiten = _invert(np.linalg.cholesky(C))
+        values, vectors = np.linalg.eigh(whiten @ D @ whiten.T)
+        borders, corners, bounds = vectors.T @ whiten @ rows, *np.empty((2, self.pencil.N))
+        floor = 10 * self.ridges[0]
+        _border(borders, values, self.diagonals, floor, self.count, corners, bounds)
+        bounds[self.points[:size]] = math.inf
+        best, arrow = -1, np.diag(np.append(values, 0.0))
+        while bounds[point := int(bounds.argmin())] < to_beat:
+            arrow[size, :size], arrow[size, size] = borders[1, :, point], corners[point]
+            total = np.linalg.eigvalsh(arrow)[: self.count].sum()
+            if total < to_beat:
+                best, to_beat = point, total
+            bounds[point] = math.inf
+            if total <= bounds.min() + 1e-13 * abs(total):  # Ties would otherwise all be solved.
+                break
+        return best, to_beat
+
+
+# ---- be > 0: Newton's method on the support -----------------------------------------------------
+
+
+_Seed = tuple[float, Array]  # A cost, and the weights in a pool that have it.
+_BY_COST = itemgetter(0)
+_LOOSE = 0.01  # The optimality that is enough while the pool still lacks points.
+_TOO_WIDE = f"Not converged: over {_MAX_POOL} weights are in play. Raise be, or use be = 0"
+_RUNAWAY = "Not converged: the cost falls as weights on nearly dependent points grow and cancel"
+_TWINS = "Not converged: only opposite weights on duplicate points would lower the cost"
+
+
+def _minimise_sparse(begin: Callable[[], _Descent], subspace: _Subspace) -> _Descent:
+    """Descend from a sparse imitation of the dense solution, or from any point that is better."""
+    run = origin = begin()
+    values, targets = subspace.approximate(origin.be)
+    spent = 0
+    for pool, y in _seeds(origin, values, targets[1]) if len(values) else ():
+        latest = _descend(begin(), pool, y)
+        run = latest if latest.log.converged or run is origin else run
+        # Where dependent points leave the cost with no minimum, another basin may have one.
+        spent += np.count_nonzero(latest.best[0])
+        if latest.log.reason not in (_RUNAWAY, _TWINS) or spent > 300:
+            break
+    rival = min([origin.start, *targets.swapaxes(0, 1)[:1].copy()], key=origin.cost)
+    if run is not origin and not run.improves(rival, ties=rival is origin.start):
+        return run
+    support, run = np.flatnonzero(rival[0]), begin()
+    if len(support) <= _MAX_POOL:
+        return _descend(run, _Pool(run, support), rival[0, support])
+    run.offer(rival)
+    run.give_up(_TOO_WIDE)
+    return run
+
+
+def _descend(descent: _Descent, pool: _Pool, y: Array) -> _Descent:
+    """Solve in the pool, and widen it, until no weight outside it wants to enter."""
+    pencil, goal = descent.pencil, descent.options.goal(_STATIONARY)
+    y = _embed(y, pool.members, pencil.N)
+    signs, reason, aim = np.sign(y), _AT_LIMIT, _LOOSE
+    for _ in range(descent.options.Nit):
+        local = y[pool.members], signs[pool.members]
+        reason = pool.settle(*local, aim, descent.options.Nit_inner)
+        y[pool.members], signs[pool.members] = local
+        point = pencil.on_ellipsoid(y)
+        slopes, optimality = descent.slopes(point, signs)
+        urge = np.abs(slopes)
+        excess = np.delete(urge, pool.members).max(initial=0) - 1
+        if excess > goal and reason != _RUNAWAY:
+            wanted = _recruit(signs != 0, urge)
+            reason = _AT_LIMIT if np.count_nonzero(wanted) <= _MAX_POOL else _TOO_WIDE
+            pool = pool.revised(wanted) if reason == _AT_LIMIT else pool
+        elif aim > goal and reason != _RUNAWAY:
+            reason = _AT_LIMIT
+        aim = _LOOSE if excess > 3 * _LOOSE else goal / 4
+        logged = descent.offer(point, final=reason != _AT_LIMIT)
+        if reason != _AT_LIMIT:
+            if logged and optimality <= _STATIONARY:
+                descent.log.close(True, _CONVERGED, optimality)
+                return descent
+            break
+    descent.give_up(_STALLED if reason == _CONVERGED else reason)
+    return descent
+
+
+def _recruit(wanted: Array, urge: Array) -> Array:
+    """Add to the mask of the support the steepest points, and a thinning sample of the rest."""
+    count = min(64 + np.count_nonzero(wanted) // 2, len(urge))
+    if np.count_nonzero(urge[~wanted]) < count:
+        # Banded matrices show no slope beyond the support's edge, so guess by index.
+        index, support = np.arange(len(urge)), wanted.nonzero()[0]
+        nearest = support[np.searchsorted((support[1:] + support[:-1]) / 2, index)]
+        urge = np.where(wanted, -1.0, urge + 1e-6 / (1 + np.abs(index - nearest)))
+    keen = _largest(urge, max(count, np.count_nonzero(urge > 1)))
+    # The steepest are often neighbours, which would all do the same job.
+    ranks = np.arange(count) + (len(keen) - count) * (np.arange(count) / count) ** 2
+    wanted[keen[np.argsort(-urge[keen])[ranks.astype(np.intp)]]] = True
+    return wanted
+
+
+def _seeds(descent: _Descent, values: Array, features: Array) -> Iterator[tuple[_Pool, Array]]:
+    """Yield sparse points to descend from, best first. `features` are C times the eigenvectors.
+
+    The cost has many local minima. So imitate each eigenvector that could win, and blends of them,
+    then the best result without each of its largest weights, and settle each roughly in one pool.
+    Narrow supports get more trials: theirs are cheaper, and their minima differ more.
+    """
+    pool, path = _first_pool(descent, values, features)
+    if not path:
+        return
+    lowest, length, features = values[0], norm(features[0]), features.take(pool.members, axis=1)
+    trials = [pool.rough_minimum(path[0][1])]
+
+    def attempt(effort: int, feature: Array, most: int, banned: Any = None) -> None:
+        if sum(np.count_nonzero(y) for _, y in trials) < effort:
+            seeds = pool.pursue(feature, lowest, length, most, banned)
+            trials.extend(pool.rough_minimum(y) for _, y in seeds[:1])
+
+    for value, feature in zip(values[1:3], features[1:3], strict=True):
+        for cos, sin in ((0.0, 1.0), (0.5**0.5, 0.5**0.5), (0.5**0.5, -(0.5**0.5))):
+            if sin**2 * (value - lowest) < 1.5 * (min(trials, key=_BY_COST)[0] - lowest):
+                attempt(100, cos * features[0] + sin * feature, 48)
+    for rank in range(min(3, len(pool.members))):
+        best = min(trials, key=_BY_COST)[1]
+        attempt(40, pool.blocks[0] @ best, 16, np.argsort(-np.abs(best * pool.scale))[rank])
+    for cost, y in sorted(trials, key=_BY_COST) + path[1:]:
+        if cost < math.inf:
+            yield pool, y
+
+
+def _first_pool(descent: _Descent, values: Array, features: Array) -> tuple[_Pool, list[_Seed]]:
+    """Pool the points where the low eigenvectors peak, and imitate the lowest one there."""
+    pencil, rivals = descent.pencil, features[:3][values[:3] - values[0] <= abs(values[0]) / 2]
+    size = 64 + 32 * len(rivals) + 3 * len(descent.normals)
+    while True:
+        pool = _Pool(descent, _shortlist(pencil, rivals, size, 0.6))
+        path = pool.pursue(features[0].take(pool.members), values[0], norm(features[0]), size // 2)
+        still_falling = path and np.count_nonzero(path[0][1]) >= size // 2
+        if not still_falling or size // 2 >= pencil.N or size > 800:
+            return pool, path
+        size, rivals = 2 * size, rivals[:1]
+
+
+class _Pool:
+    """The problem on a subset of the points, held dense: the support and its likely recruits."""
+
+    def __init__(self, descent: _Descent, members: Array, known: Array | None = None) -> None:
+        """`known` holds the blocks of C and D for the first members."""
+        pencil, old = descent.pencil, 0 if known is None else known.shape[1]
+        self.descent, self.be, self.members = descent, descent.be, members
+        self.scale, self.normals = pencil.scale[members], descent.normals.take(members, axis=1)
+        self.blocks = np.empty((2, len(members), len(members)))
+        self.blocks[:, :old, :old] = known
+        self.blocks[:, old:] = pencil.blocks(members[old:], members)
+        self.blocks[:, :old, old:] = self.blocks[:, old:, :old].swapaxes(1, 2)
+        # Past this sum of C_ii y_i^2, half the digits of y'Cy are lost to cancellation.
+        self.limit = pencil.noise**-0.5
+
+    def revised(self, wanted: Array) -> _Pool:
+        """Return the pool of the points in a mask, reusing the entries held here."""
+        stay, recruits = wanted[self.members].nonzero()[0], wanted.copy()
+        recruits[self.members] = False
+        members = np.concatenate([self.members[stay], recruits.nonzero()[0]])
+        return _Pool(self.descent, members, self.blocks.take(stay, axis=1).take(stay, axis=2))
+
+    def pursue(
+        self, feature: Array, lowest: float, length: Any, most: int, banned: Any = None
+    ) -> list[_Seed]:
+        """Imitate the y that has Cy = feature with 1 to `most` points. Return the best first.
+
+        `lowest` is the lowest eigenvalue, and `length` the norm of its feature over all points.
+        """
+        # In this metric, distance from an eigenvector is the rise in cost. Stiff springs stand in
+        # for the constraints, so that little is lost when they are then imposed.
+        (C, D), springs = self.blocks, np.vstack([feature, 5 * length * self.normals])
+        metric = D - lowest * C + (abs(lowest) + self.be) * springs.T @ springs
+        if banned is not None:
+            metric[banned, banned] = 0
+        path = np.zeros((min(most, len(C)), len(C)))
+        filled = _pursue(metric, feature, path, np.empty(path.shape), np.zeros(path.shape))
+        seeds, size, point = [], 0, np.empty((3, len(C)))
+        while size < filled:
+            size = min(size + 1 + size // 5, filled)
+            y = path[size - 1]
+            if _restrain(y, self.normals):
+                cost = _evaluate(self.blocks, self.scale, self.be, y, point)
+                if C.diagonal() @ y**2 < self.limit:
+                    seeds.append((cost, y))
+        return sorted(seeds, key=_BY_COST)
+
+    def rough_minimum(self, y: Array) -> _Seed:
+        if self.settle(y, np.sign(y), 0.1, self.descent.options.Nit_inner) == _RUNAWAY:
+            return math.inf, y
+        return _evaluate(self.blocks, self.scale, self.be, y, np.empty((3, len(y)))), y
+
+    def settle(self, y: Array, signs: Array, goal: float, steps: int) -> str:
+        """Move y in place to a local minimum within the pool, and say how that ended.
+
+        With the signs held, the cost is smooth. A weight whose sign is set may still be zero:
+        like a degenerate basic variable, it pins multipliers that the support leaves open.
+        """
+        point, slopes = np.empty((3, len(y))), np.empty(len(y))
+        rung, idle, record = 0, 0, math.inf
+        for _ in range(steps):
+            cost = _evaluate(self.blocks, self.scale, self.be, y, point)
+            optimality = _slopes(point, self.normals, self.scale, signs, self.be, slopes)
+            stationary = _admit(self.blocks[0], y, slopes, signs, goal)
+            if stationary and goal > _STATIONARY:
+                return _CONVERGED
+            free = signs.nonzero()[0]
+            held = signs[free]
+            hessian, frame, gradient, concavity = self._model(point, signs, slopes, free)
+            if not stationary:
+                factor, rung = _convexify(hessian, concavity, rung - 1)
+                held, step = _bounded_newton(factor, frame, gradient, y[free], held)
+            elif (step := _downward_curve(hessian, concavity)) is None:
+                return _CONVERGED if optimality <= goal else _TWINS
+            moves = free, held, step, y, signs
+            gain = _advance(self.blocks, self.scale, self.be, self.limit, point, *moves)
+            if gain < 0:
+                return _RUNAWAY
+            useful = gain > 1e-13 * abs(cost) or optimality < record / 2
+            idle, record = (0, min(record, optimality)) if useful else (idle + 1, record)
+            if idle > 6 + 3 * len(self.normals):
+                return _STALLED
+        return _AT_LIMIT
+
+    def _model(self, point: Array, signs: Array, slopes: Array, free: Array) -> tuple[Any, ...]:
+        size = len(free)
+        frame = np.empty((len(self.normals) + 1, size))
+        hessian, gradient = np.empty((size, size)), np.empty(size)
+        problem = self.blocks, self.normals, self.scale, self.be
+        rank, concavity = _model(*problem, point, signs, slopes, free, hessian, frame, gradient)
+        return hessian, frame[:rank], gradient, concavity
+
+
+def _convexify(hessian: Array, concavity: float, lowest_rung: int) -> tuple[Array, int]:
+    """Return the Cholesky factor after the least shift on a ladder that works, and its rung."""
+    diagonal = hessian.reshape(-1)[:: len(hessian) + 1]
+    unshifted = diagonal * (1 + 1e-14)
+    for rung in range(max(lowest_rung, 0), 500):
+        diagonal[:] = unshifted + (concavity * 4.0 ** (rung - 4) if rung else 0.0)
+        if (factor := _cholesky(hessian)) is not None:
+            return factor, rung
+    raise ValueError("C, D and be are too far apart in scale for float64: rescale them")
+
+
+def _bounded_newton(factor: Array, frame: Array, gradient: Array, y: Array, signs: Array) -> Array:
+    """Return the signs of the weights that a Newton step does not stop at zero, and the step."""
+    vectors, corrections = np.empty((5, len(y))), np.empty((len(y) + 1, len(y)))
+    vectors[0], vectors[1], vectors[2], vectors[3], vectors[4] = y, signs, 0, -gradient, 1
+    state = -1, 0
+    while (state := _walk(factor, frame, corrections, vectors, *state))[0] >= 0:
+        pass
+    return vectors[1:3]
+
+
+def _downward_curve(hessian: Array, concavity: float) -> Array | None:
+    """Return a direction of negative curvature, or None at a minimum."""
+    flat = 1e-7 * concavity + 1e-13 * hessian.diagonal().max()
+    if _cholesky(hessian + flat * np.eye(len(hessian))) is not None:
+        return None
+    return np.linalg.eigh(hessian)[1][:, 0].copy()
+
+
+# ---- be = 0: Davidson's method ------------------------------------------------------------------
+
+
+def _minimise_smooth(descent: _Descent, subspace: _Subspace) -> _Descent:
+    options, start = descent.options, descent.start
+    goal, reason, record, idle = options.goal(_EIGENVECTOR), _AT_LIMIT, math.inf, 0
+    for _ in range(options.Nit):
+        vectors, exhausted = subspace.refine(goal / 2, min(options.Nit_inner, 48))
+        if not vectors.size:
+            reason = _UNBOUNDED
+            break
+        point = descent.pencil.on_ellipsoid(vectors[0, 0])
+        optimality = subspace.optimality(point)
+        record, idle = (optimality, 0) if optimality < record else (record, idle + 1)
+        if optimality <= goal or exhausted or (idle > 2 and optimality <= _EIGENVECTOR):
+            reason = _STALLED
+            # A start that is as low is an answer too, even if the eigenvalue is repeated.
+            untouched = descent.best is start and not descent.improves(point)
+            point = start if untouched and subspace.optimality(start) <= goal else point
+        descent.offer(point, final=reason != _AT_LIMIT)
+        if reason != _AT_LIMIT:
+            break
+    optimality = subspace.optimality(descent.best)
+    converged = optimality <= _EIGENVECTOR and reason == _STALLED
+    descent.log.close(converged, _CONVERGED if converged else reason, optimality)
+    return descent
+
+
+_UNBOUNDED = "Not converged: the cost falls without bound where C is singular. Add a ridge to C"
+
+
+class _Subspace:
+    """An admissible search space for the `wanted` lowest eigenvectors, with its products.
+
+    It never starts from the user's vector, which might be another eigenvector.
+    """
+
+    def __init__(self, pencil: _Pencil) -> None:
+        self.pencil, self.wanted = pencil, 1
+        self.basis, self.normals = np.empty((3, 0, pencil.N)), np.empty((0, pencil.N))
+        self.solve: Callable[[Array], Array] | None = None
+        self.age = 0  # Expansions since the preconditioner was made.
+
+    def constrain(self, normals: Array) -> None:
+        self.normals = normals
+        if self.basis.size:
+            self.basis = _complement(normals @ self.basis[0].T) @ self.basis
+
+    def approximate(self, be: float) -> tuple[Array, Array]:
+        """Return the lowest eigenvalues and vectors, well enough to tell which points matter."""
+        self._seed(rough=True)
+        for _ in range(16):
+            values, vectors = self._ritz(self.wanted + 2)
+            if not len(values):
+                break
+            residuals = self._residuals(vectors[:, : self.wanted])[0]
+            error = norm(residuals[0]) / norm(vectors[1, 0])
+            if error <= 0.2 * max(be, min(abs(values[0]), self.pencil.typical - values[0])):
+                break
+            if not self._expand(residuals, values[0], error, rough=True):
+                break
+        return values, vectors
+
+    def refine(self, goal: float, steps: int) -> tuple[Array, bool]:
+        """Expand until the lowest vector reaches `goal`. Also say if no expansion is left."""
+        self._seed(rough=False)
+        for step in range(steps + 1):
+            values, vectors = self._ritz(self.wanted)
+            residuals, errors = self._residuals(vectors)
+            if step == steps or not len(values) or errors[0] <= goal:
+                break
+            error = norm(residuals[0]) / norm(vectors[1, 0])
+            if not self._expand(residuals[errors > goal], values[0], error, rough=False):
+                return vectors, True
+        return vectors, False
+
+    def optimality(self, point: Array) -> float:
+        return self._residuals(point[:, None])[1][0]
+
+    def _residuals(self, vectors: Array) -> tuple[Array, Array]:
+        """Return the projected residuals, and their sizes relative to the terms and to rounding."""
+        pencil, (Y, CY, DY) = self.pencil, vectors
+        DY = DY + pencil.ridge * Y
+        values = (Y * DY).sum(axis=1)
+        residuals = DY - values[:, None] * CY
+        residuals -= residuals @ self.normals.T @ self.normals
+        length_Y, length_CY, length_DY = norm(vectors, axis=2)
+        # Rounding in the eigenvalue alone leaves a residual of this size.
+        size = pencil.size_D + (2 + np.abs(values)) * pencil.size_C
+        rounding = 32 * _EPS * size * length_Y**2 * length_CY
+        terms = length_DY + np.abs(values) * length_CY
+        return residuals, norm(residuals, axis=1) / (terms + rounding / _EIGENVECTOR)
+
+    def _seed(self, rough: bool) -> None:
+        pencil, normals = self.pencil, self.normals
+        if self.basis.size:
+            return
+        if pencil.N - len(normals) <= 64:
+            self.basis = pencil.multiply(_complement(normals))
+        elif rough:
+            # A kernel's eigenvectors are close to those of a sample, which cost no full product.
+            size = min(40 + pencil.N // 100, 256) + 6 * (self.wanted + len(normals))
+            index = _shortlist(pencil, pencil.probe[2:], size, 0.25)
+            Z = _complement(normals.take(index, axis=1))
+            blocks, gram = Z @ pencil.blocks(index, index) @ Z.T, Z * pencil.share_C[index] @ Z.T
+            vectors = pencil.lowest(blocks, gram, 2 * self.wanted + 1)[1] @ Z
+            self.basis = pencil.multiply(_embed(_basis(_unit_rows(vectors)), index, pencil.N))
+        if not self.basis.size:
+            self._extend(base.generic_vectors(self.wanted, pencil.N, seed=1))
+
+    def _expand(self, residuals: Array, value: float, error: float, rough: bool) -> bool:
+        if self.basis.shape[1] > 6 * self.wanted + 24:
+            weights = self._ritz_weights(2 * self.wanted + 8)[1]
+            self.basis = _basis(_unit_rows(weights)) @ self.basis
+        self.age += 1
+        if self.age > self.pencil.factor_cost(rough):
+            self.solve, self.age = self.pencil.factor(value, error), 0
+        if self.solve:
+            # Precondition within the constraints, or the step would be lost to the projection.
+            solved = self.solve(np.vstack([residuals, self.normals]))
+            residuals, pulls = solved[: len(residuals)], solved[len(residuals) :]
+            residuals -= residuals @ self.normals.T @ np.linalg.pinv(pulls @ self.normals.T) @ pulls
+        return self._extend(residuals)
+
+    def _extend(self, vectors: Array) -> bool:
+        rows = np.vstack([self.normals, self.basis[0], _unit_rows(vectors)])
+        old = len(rows) - len(vectors)
+        new = rows[old : _orthonormalise(rows, old, np.ones(self.pencil.N), _DEPENDENT)]
+        self.basis = np.concatenate([self.basis, self.pencil.multiply(new)], axis=1)
+        return len(new) > 0
+
+    def _ritz_weights(self, count: int) -> tuple[Array, Array]:
+        V = self.basis[0]
+        return self.pencil.lowest(self.basis[1:] @ V.T, V * self.pencil.share_C @ V.T, count)
+
+    def _ritz(self, count: int) -> tuple[Array, Array]:
+        values, weights = self._ritz_weights(count)
+        return values, weights @ self.basis
+
+
+def _shortlist(pencil: _Pencil, features: Array, size: int, share: float) -> Array:
+    """Return about `size` points: a `share` where the features peak, the rest from all over."""
+    if size >= pencil.N:
+        return np.arange(pencil.N)
+    heights = np.abs(features) / np.sqrt(np.maximum(pencil.share_C, 1e-300))
+    peaks = [_largest(height, int(share * size / len(heights)) + 1) for height in heights]
+    # Golden-ratio steps are even, and do not resonate with periodic data.
+    spread = np.arange(int((1 - share) * size)) * 0.6180339887498949 % 1 * pencil.N
+    return np.unique(np.concatenate([*peaks, spread.astype(np.intp)]))
+
+
+# ---- Geometry -----------------------------------------------------------------------------------
+
+
+class _NoAdmissiblePoint(ValueError):
+    pass
+
+
+class _Ellipsoid:
+    """The admissible set. `normals` is an orthonormal basis of CW, in the pencil's units."""
+
+    def __init__(self, pencil: _Pencil, W: Array, plain_normals: Array | None = None) -> None:
+        self.pencil, self.W = pencil, W
+        if plain_normals is None:
+            # Judge dependence in the scale of C alone, which is the scale of the rounding in CW.
+            root = np.sqrt(pencil.share_C)
+            lengths = np.maximum(norm(W[0] * root, axis=1, keepdims=True), 1e-300)
+            independent = _basis(W[1] / lengths / np.maximum(root, 1e-150), 1e-13 * pencil.size_C)
+            plain_normals = independent * root / pencil.scale
+        else:
+            plain_normals = _basis(plain_normals)
+        self.plain_normals = _basis(_unit_rows(plain_normals), 0.0)  # In the caller's units.
+        self.normals = _basis(_unit_rows(plain_normals * pencil.scale), 0.0)
+
+    def enter(self, start: Array) -> Array:
+        """Remove the C-projection on W from a start, and scale it on to the ellipsoid."""
+        if (point := self._admissible(start)) is not None:
+            return point
+        if self._admissible(self.pencil.probe) is None:
+            raise _NoAdmissiblePoint("W leaves no admissible point: it spans the whole range of C")
+        raise _NoAdmissiblePoint(
+            "w lies in the span of W, or in the null space of C: start from another vector"
+        )
+
+    def drop(self, w: Array, keep: Array) -> Array | None:
+        """Restore orthogonality on the kept weights. Return None if nothing admissible is left."""
+        w = w * keep
+        _project(w, _basis(self.plain_normals * keep), keep)
+        return w if w @ self.pencil.C.times(w[None])[0] > 1e-12 else None
+
+    def _admissible(self, start: Array) -> Array | None:
+        pencil, W, point = self.pencil, self.W, start.copy()
+        if len(self.normals):
+            point -= np.linalg.lstsq(W[0] @ W[1].T, W[1] @ start[0], rcond=1e-14)[0] @ W
+            y = point[0].copy()
+            _project(y, self.normals, np.ones(pencil.N))
+            if pencil.share_C @ y**2 <= 1e-22 * (pencil.share_C @ start[0] ** 2):
+                return None
+            if norm(y - point[0]) + 1e-15 * norm(start[0]) > 1e-13 * norm(y):
+                point = pencil.multiply(y[None])[:, 0]  # Cancellation spoilt the products.
+        length = pencil.length(point[0], point[1], pencil.share_C)
+        return point / length if length else None
+
+
+class _Pencil:
+    """C and D, checked, and scaled so that no solver sees the caller's units.
+
+    Weights are ``w = scale * y`` and costs are multiples of `unit`. For y, the diagonals of C and
+    |D| sum to one. A point is the three rows y, Cy and Dy; m points have the shape (3, m, N).
+    """
+
+    def __init__(self, C: Any, D: Any, starts: Array, cost: _Cost | None = None) -> None:
+        self.N, self.cost = starts.shape[1], cost
+        if cost:  # D belongs to the user's function, and may be anything.
+            D = scipy.sparse.csr_array((self.N, self.N))
+        self.C, self.D = (
+            A if isinstance(A, base.Matrix) else base.as_matrix(A, name, self.N)
+            for A, name in ((C, "C"), (D, "D"))
+        )
+        self._equilibrate()
+        self._scan(starts)
+        # Rounding is about `noise` times the length of a row. Data that came through float32
+        # raise it to `rounding`, but only once C proves to be singular at that level.
+        self.noise = 32 * _EPS
+        self.rounding = 2.0**-21 if self.C.is_single or self.D.is_single else self.noise
+        self.shift = 2.0  # Grows until D + shift * C is positive definite.
+
+    def _equilibrate(self) -> None:
+        c, d = self.C.diagonal, self.D.diagonal
+        base.require_finite(c, "C")
+        base.require_finite(d, "D")
+        self.slack = (1e-6 if self.C.is_single else 1e-10) * c.max()
+        if c.min() < -self.slack or c.max() < 0:
+            raise self._not_definite(f"its diagonal entry {c.argmin()} is negative")
+        self.diagonal_C = c = np.maximum(c, 0)
+        quotients = d[c > 0] / c[c > 0]
+        quotients = quotients[quotients != 0]
+        self.unit = 1.0
+        if len(quotients):
+            middle = np.partition(np.abs(quotients), len(quotients) // 2)[len(quotients) // 2]
+            self.unit = float(max(abs(quotients.min()), 1e-8 * middle))
+        total = c + np.abs(d) / self.unit
+        total[total == 0] = total.max() or 1.0
+        self.scale, self.share_C = total**-0.5, c / total
+
+    def _scan(self, starts: Array) -> None:
+        """Check every entry, in the pass that multiplies a generic probe and the starts."""
+        X = np.vstack([base.generic_vectors(1, self.N) * self.scale, starts])
+        CX, exceeded = self.C.scan(X, self.scale, np.sqrt(self.diagonal_C * 1.0001 + self.slack))
+        DX, _ = self.D.scan(X, self.scale)
+        if self.C.asymmetry > 1e-5:
+            raise self._not_definite("it differs from its transpose by more than rounding")
+        if exceeded:
+            raise self._not_definite("one of its 2 x 2 minors is negative")
+        if not self.diagonal_C.any():
+            raise ValueError("C is zero, so no admissible point has w'Cw = 1")
+        points = np.array([X / self.scale, CX * self.scale, DX * self.scale])
+        length_y, length_C, length_D = norm(points[:, 0], axis=1)
+        if not self.D.diagonal[self.diagonal_C > 0].any() and not self.D.diagonal.any():
+            self.unit = float(length_D / length_C) or 1.0
+        points[2] /= self.unit
+        self.probe, self.starts = points[:, 0], points[:, 1:]
+        self.size_C = max(1.0, length_C / length_y)
+        self.size_D = max(1.0, length_D / length_y / self.unit)
+        y, Cy, Dy = self.probe
+        self.typical = y @ Dy / max(y @ Cy, 1e-30)
+
+    def _not_definite(self, cause: str) -> ValueError:
+        swap = ". Are C and D swapped? C comes first: swap them if so"
+        hint = swap if self.D.diagonal.min() >= 0 and self.D.diagonal.any() else ""
+        return ValueError(f"C must be symmetric and positive semidefinite, but {cause}{hint}")
+
+    # Products and entries.
+
+    def multiply(self, Y: Array) -> Array:
+        """Return the rows of Y as points."""
+        points = np.empty((3, *Y.shape))
+        if len(Y):
+            X = np.multiply(Y, self.scale, order="C")
+            points[0], points[1] = Y, self.C.times(X) * self.scale
+            points[2] = self.D.times(X) * (self.scale / self.unit)
+        return points
+
+    def on_ellipsoid(self, y: Array) -> Array:
+        point = self.multiply(y[None])[:, 0]
+        return point / math.sqrt(point[0] @ point[1])
+
+    def length(self, y: Array, Cy: Array, diagonal: Array) -> float:
+        """Return the C-norm, or 0 if it is rounding noise. Refuse clearly negative curvature."""
+        square, magnitude = y @ Cy, (y * y) @ diagonal * self.size_C
+        if square < -1e-4 * magnitude:
+            raise self._not_definite("w'Cw is negative for some w")
+        return math.sqrt(square) if square > 10 * self.noise * magnitude else 0.0
+
+    def blocks(self, rows: Array, columns: Array) -> Array:
+        return self._scaled([A.block(rows, columns) for A in (self.C, self.D)], rows, columns)
+
+    def rows(self, index: Array) -> Array:
+        return self._scaled([A.rows(index) for A in (self.C, self.D)], index, slice(None))
+
+    def _scaled(self, pair: list[Array], rows: Array, columns: Array | slice) -> Array:
+        blocks = np.array(pair)
+        blocks *= self.scale[rows, None] * self.scale[columns]
+        blocks[1] /= self.unit
+        return blocks
+
+    def exact_diagonals(self) -> Array:
+        return (
+            np.array([self.C.exact_diagonal(), self.D.exact_diagonal() / self.unit]) * self.scale**2
+        )
+
+    def restrict(self, index: Array, starts: Array | None = None) -> _Pencil:
+        starts = np.empty((0, len(index))) if starts is None else starts
+        smaller = _Pencil(self.C.restrict(index), self.D.restrict(index), starts)
+        smaller.rounding = self.rounding
+        return smaller
+
+    # Eigenproblems.
+
+    @property
+    def ridge(self) -> float:
+        """A bound on the rounding in the cost. Charging for it keeps solvers out of the noise."""
+        return self.noise * (self.size_D + self.shift * self.size_C)
+
+    def lowest(self, blocks: Array, gram: Array, count: int) -> tuple[Array, Array]:
+        """Return the lowest eigenvalues and vectors of C and D in an orthonormal basis.
+
+        `gram` is the diagonal of C in that basis. Solving the inverse problem lets C be singular.
+        Vectors whose C-norm is noise are left out, and all are if the cost is unbounded.
+        """
+        C, D = blocks
+        if _cholesky(C - self.rounding * self.size_C * gram) is None:
+            values, vectors = np.linalg.eigh(C)
+            least, magnitude = vectors[:, 0], vectors[:, 0] @ gram @ vectors[:, 0] + 1e-6
+            self.length(least, values[0] * least, np.full(len(C), magnitude))
+            self.noise = max(self.noise, self.rounding, -4 * values[0] / self.size_C)
+        while (factor := _cholesky(D + self.shift * C + self.ridge * np.eye(len(C)))) is None:
+            self.shift *= 4
+        whiten, count = _invert(factor), min(count, len(C))
+        top = {"range": "I", "il": len(C) - count + 1, "iu": len(C)}
+        inverses, vectors = scipy.linalg.lapack.dsyevx(whiten @ C @ whiten.T, **top)[:2]
+        inverses, vectors = inverses[:count][::-1], vectors.T[:count][::-1] @ whiten
+        noise = 100 * self.noise * self.size_C * (vectors @ gram * vectors).sum(axis=1)
+        bounded = self.shift * self.noise < 0.01 * self.size_D
+        sound = np.logical_and.accumulate(inverses > np.maximum(noise, 1e-300)) & bounded
+        return 1 / inverses[sound] - self.shift, vectors[sound] / np.sqrt(inverses[sound, None])
+
+    def factor_cost(self, rough: bool) -> float:
+        """Return about how many products `factor` is worth, or inf where it is out of reach."""
+        if self.N <= 1024 and rough:
+            return 3 + self.N // 200
+        if self._is_sparse:
+            return 3
+        matrix_free = isinstance(self.C, base.Operator) or isinstance(self.D, base.Operator)
+        return (
+            math.inf if rough or self.N > (2048 if matrix_free else 10_000) else 3 + self.N // 100
+        )
+
+    @property
+    def _is_sparse(self) -> bool:
+        return isinstance(self.C, base.Sparse) and isinstance(self.D, base.Sparse)
+
+    def factor(self, value: float, error: float) -> Callable[[Array], Array] | None:
+        """Return a solver for D - sigma * C, with sigma just below the lowest eigenvalue."""
+        if self._is_sparse:
+            order, bands = self._bands()
+            if bands is None:
+                return None
+        else:
+            blocks = self.rows(np.arange(self.N))
+        for distance in max(error, self.ridge) * 8.0 ** np.arange(24):
+            sigma = value - distance
+            ridge = self.ridge + self.noise * self.size_C * abs(sigma)
+            if self._is_sparse:
+                shifted = bands[1] - sigma * bands[0]
+                shifted[0] += ridge
+                factor, failed = scipy.linalg.lapack.dpbtrf(shifted, lower=1)
+                if not failed:
+                    return partial(_solve_banded, factor, order)
+            else:
+                shifted = blocks[1] - sigma * blocks[0]
+                shifted.flat[:: self.N + 1] += ridge
+                if (factor := _cholesky(shifted)) is not None:
+                    return partial(_solve_dense, factor)
+        return None
+
+    def _bands(self) -> tuple[Array, Array | None]:
+        """Reorder sparse C and D to a narrow band, in LAPACK's storage, if that fits 256 MB."""
+        from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+        C, D = (scipy.sparse.coo_array(A.A + A.A.T) / 2 for A in (self.C, self.D))
+        order = reverse_cuthill_mckee((abs(C) + abs(D)).tocsr(), symmetric_mode=True)
+        place = np.argsort(order)
+        width = 1 + max(np.max(place[A.row] - place[A.col], initial=0) for A in (C, D))
+        if width * self.N > 2**24:
+            return order, None
+        bands = np.zeros((2, width, self.N))
+        for band, A in zip(bands, (C, D / self.unit), strict=True):
+            row, column = place[A.row], place[A.col]
+            entries, lower = A.data * self.scale[A.row] * self.scale[A.col], row >= column
+            band[(row - column)[lower], column[lower]] = entries[lower]
+        return order, bands
+
+
+def _solve_banded(factor: Array, order: Array, X: Array) -> Array:
+    solved = np.empty(X.shape)
+    solved[:, order] = scipy.linalg.lapack.dpbtrs(factor, X[:, order].T, lower=1)[0].T
+    return solved
+
+
+def _solve_dense(factor: Array, X: Array) -> Array:
+    # dtrsv runs on one thread, so SciPy's pool never wakes to contend with NumPy's.
+    solve = partial(scipy.linalg.blas.dtrsv, factor.T)
+    return np.array([solve(solve(x, trans=1)) for x in X])
+
+
+def _cholesky(A: Array) -> Array | None:
+    """Return the lower factor in C order, or None if A is not positive definite."""
+    # SciPy's call is the quicker. On large input it would wake a second pool of BLAS threads.
+    if len(A) < 100:
+        factor, failed = scipy.linalg.lapack.dpotrf(A.T)
+        return None if failed else factor.T
+    try:
+        return np.linalg.cholesky(A)
+    except LinAlgError:
+        return None
+
+
+def _invert(factor: Array) -> Array:
+    return scipy.linalg.lapack.dtrtri(factor.T)[0].T if len(factor) else factor
+
+
+def _unit_rows(rows: Array) -> Array:
+    return rows / np.maximum(norm(rows, axis=1, keepdims=True), 1e-300)
+
+
+def _basis(rows: Array, floor: float = _DEPENDENT) -> Array:
+    """Orthonormalise rows in order, leaving out those with no more than `floor` to add."""
+    rows = rows.copy()
+    return rows[: _orthonormalise(rows, 0, np.ones(rows.shape[1]), floor)]
+
+
+def _complement(rows: Array) -> Array:
+    """Return an orthonormal basis of all that is orthogonal to rows no longer than one."""
+    if not len(rows):
+        return np.eye(rows.shape[1])
+    rows = _basis(rows)
+    return np.linalg.qr(rows.T, mode="complete")[0].T[len(rows) :]
+
+
+def _embed(values: Array, index: Array, N: int) -> Array:
+    full = np.zeros((*values.shape[:-1], N))
+    full[..., index] = values
+    return full
+
+
+def _largest(values: Array, count: int) -> Array:
+    return np.argpartition(values, -count)[-count:]
+
+
+# ---- Kernels: projections -----------------------------------------------------------------------
+
+
+@base.jit
+def _dot(a: Array, b: Array, mask: Array) -> float:
+    total = 0.0
+    for i in range(len(a)):
+        total += a[i] * b[i] * mask[i]
+    return total
+
+
+@base.jit
+def _project(v: Array, Q: Array, mask: Array) -> None:
+    """Subtract from v its least-squares fit by the rows of Q, which are orthonormal on `mask`."""
+    for _ in range(2):  # A vector close to the span of Q cancels in the first round.
+        for row in range(len(Q)):
+            weight = _dot(Q[row], v, mask)
+            for i in range(len(v)):
+                v[i] -= weight * Q[row, i]
+
+
+@base.jit
+def _orthonormalise(Q: Array, done: int, mask: Array, floor: float) -> int:
+    """Continue Gram-Schmidt after `done` rows. Pack the independent ones, and return how many."""
+    for row in range(done, len(Q)):
+        v = Q[row]
+        _project(v, Q[:done], mask)
+        length = math.sqrt(_dot(v, v, mask))
+        if length > floor:
+            for i in range(len(v)):
+                Q[done, i] = v[i] / length
+            done += 1
+    return done
+
+
+# ---- Kernels: conjugate gradients ---------------------------------------------------------------
+
+
+@base.jit
+def _conjugate(
+    point: Array, G: Array, g: Array, d: Array, frame: Array, free: Array, restart: bool
+) -> float:
+    """Update the projected gradient g and the Polak-Ribiere direction d, and return |g|."""
+    old, old_square = np.empty(len(g)), _dot(g, g, free)
+    length, n_free = math.sqrt(_dot(point[1], point[1], free)), 0.0
+    for i in range(len(g)):
+        frame[-1, i] = point[1, i] * free[i] / length
+        old[i], g[i], d[i] = g[i] * free[i], G[i] * free[i], d[i] * free[i]
+        n_free += free[i]
+    Q = frame[: _orthonormalise(frame, len(frame) - 1, free, _DEPENDENT)]
+    if len(Q) >= n_free:
+        return 0.0
+    _project(g, Q, free)
+    square, beta = _dot(g, g, free), 0.0
+    if not restart:
+        _project(old, Q, free)
+        _project(d, Q, free)
+        beta = max((square - _dot(g, old, free)) / old_square, 0.0)
+        if beta * _dot(d, g, free) >= square:  # It would lead uphill.
+            beta = 0.0
+    for i in range(len(g)):
+        d[i] = beta * d[i] - g[i]
+    return math.sqrt(square)
+
+
+@base.jit
+def _rotate(point: Array, tangent: Array, angle: float, length: float, direction: Array) -> None:
+    """Move along the ellipse, and carry the direction along."""
+    cos, sin, square = math.cos(angle), math.sin(angle), 0.0
+    for i in range(len(direction)):
+        direction[i] = length * (cos * tangent[0, i] - sin * point[0, i])
+        for row in range(3):
+            point[row, i] = cos * point[row, i] + sin * tangent[row, i]
+        square += point[0, i] * point[1, i]
+    for row in range(3):
+        for i in range(len(direction)):
+            point[row, i] /= math.sqrt(square)
+
+
+def _along(curve: Any, angle: float) -> tuple[float, float]:
+    """Return the cost and its slope on the ellipse. From Python, `curve` is a user's cost."""
+    return curve(angle)
+
+
+@overload(_along, jit_options={"fastmath": {"reassoc", "contract"}, "error_model": "numpy"})
+def _along_built_in(curve: Any, angle: float) -> Any:
+    """In compiled code `curve` holds the ellipse, so that one line search serves both."""
+
+    def along(curve: Any, angle: float) -> tuple[float, float]:
+        (point, tangent, be), cos, sin = curve, math.cos(angle), math.sin(angle)
+        l1 = l2 = quadratic = slope_l1 = half_slope_l2 = half_slope = 0.0
+        for i in range(point.shape[1]):
+            w, Dw = cos * point[0, i] + sin * tangent[0, i], cos * point[2, i] + sin * tangent[2, i]
+            u = cos * tangent[0, i] - sin * point[0, i]
+            l1 += abs(w)
+            l2 += w * w
+            quadratic += w * Dw
+            slope_l1 += u * ((w > 0) - (w < 0))
+            half_slope_l2 += u * w
+            half_slope += u * Dw
+        ratio = l1 / l2
+        half_slope += be * ratio * (slope_l1 - ratio * half_slope_l2)
+        return quadratic + be * ratio * l1, 2 * half_slope
+
+    return along
+
+
+@base.jit
+def _line_search(curve: Any, E: float, slope: float, step: float, scan: int, budget: int) -> float:
+    """Descend from angle 0, then from each of `scan` multiples of `step` that is clearly lower."""
+    best, lowest, a = 0.0, E, 0.0
+    for k in range(scan + 1):
+        if k:
+            if budget < 1:
+                break
+            a = step * ((k + 1) // 2 if k % 2 else -k // 2)
+            E, slope = _along(curve, a)
+            budget -= 1
+            if lowest - 1e-10 * abs(lowest) <= E:
+                continue
+        # Step downhill until a minimum lies between a and b, then close in by secants.
+        # Stopping just short of a kink keeps the sign of that weight clear of rounding.
+        flat, reach, b, slope_b = 1e-3 * abs(slope), step, math.inf, 0.0
+        while budget > 0 and abs(slope) > flat and abs(b - a) > 1e-4 * abs(a) + 1e-15:
+            if b == math.inf:
+                t = a - math.copysign(reach, slope)
+                reach *= 2
+            elif slope * slope_b < 0:
+                t = a + (b - a) * min(max(slope / (slope - slope_b), 0.1), 0.9)
+            else:
+                t = a + (b - a) / 4
+            E_t, slope_t = _along(curve, t)
+            budget -= 1
+            if E_t >= E:
+                b, slope_b = t, slope_t
+            else:
+                if slope * slope_t < 0:
+                    b, slope_b = a, slope
+                a, E, slope = t, E_t, slope_t
+        best, lowest = a, E
+    return best
+
+
+# ---- Kernels: the support -----------------------------------------------------------------------
+
+
+@base.jit
+def _measure(point: Array, scale: Array) -> tuple[float, float, float]:
+    """Return y'Dy, |w|_1 and |w|_2^2."""
+    quadratic = l1 = l2 = 0.0
+    for i in range(len(scale)):
+        w = scale[i] * point[0, i]
+        quadratic += point[0, i] * point[2, i]
+        l1 += abs(w)
+        l2 += w * w
+    return quadratic, l1, l2
+
+
+@base.jit
+def _evaluate(blocks: Array, scale: Array, be: float, y: Array, point: Array) -> float:
+    """Scale y on to the ellipsoid, fill `point` with it and its products, and return its cost."""
+    square = 0.0
+    for i in range(len(y)):
+        point[1, i] = point[2, i] = 0.0
+    for i in range(len(y)):
+        if y[i] != 0:
+            for j in range(len(y)):
+                point[1, j] += y[i] * blocks[0, i, j]
+                point[2, j] += y[i] * blocks[1, i, j]
+    for i in range(len(y)):
+        square += y[i] * point[1, i]
+    factor = 1 / math.sqrt(square)
+    for i in range(len(y)):
+        y[i] *= factor
+        point[0, i], point[1, i], point[2, i] = y[i], point[1, i] * factor, point[2, i] * factor
+    quadratic, l1, l2 = _measure(point, scale)
+    return quadratic + be * l1 * l1 / l2
+
+
+def _restrain(y: Array, normals: Array) -> bool:
+    """Make y orthogonal to the normals on its own support, and say if anything is left."""
+    if not len(normals):
+        return True
+    mask, before = np.abs(np.sign(y)), np.abs(y).max()
+    _project(y, _basis(normals * mask), mask)
+    y[np.abs(y) < 1e-14 * before] = 0
+    return np.abs(y).max() > 1e-3 * before
+
+
+@base.jit
+def _slopes(
+    point: Array, normals: Array, scale: Array, signs: Array, be: float, slopes: Array
+) -> float:
+    """Fill in the slopes net of the multipliers, in units of the l1 threshold.
+
+    At a stationary point they are 0 where the sign is set, and at most 1 in size elsewhere.
+    Return the largest departure from that.
+    """
+    quadratic, l1, l2 = _measure(point, scale)
+    ratio, M, N = l1 / l2, len(normals), len(scale)
+    frame, mask = np.empty((M + 1, N)), np.empty(N)
+    for i in range(N):
+        mask[i] = abs(signs[i])
+        smooth = (point[2, i] - quadratic * point[1, i]) / (be * ratio)
+        slopes[i] = smooth + scale[i] * (signs[i] - ratio * scale[i] * point[0, i])
+        for row in range(M):
+            frame[row, i] = normals[row, i]
+    length = math.sqrt(_dot(point[1], point[1], mask))
+    for i in range(N):
+        frame[M, i] = point[1, i] / length
+    _project(slopes, frame[: _orthonormalise(frame, np.intp(0), mask, _DEPENDENT)], mask)
+    worst = 0.0
+    for i in range(N):
+        slopes[i] /= scale[i]
+        worst = max(worst, abs(slopes[i]) - 1 + mask[i])
+    return worst
+
+
+@base.jit
+def _admit(C: Array, y: Array, slopes: Array, signs: Array, goal: float) -> bool:
+    """Give signs to the zero weights with the steepest slopes. Say if there is nothing to do."""
+    residual, size = 0.0, 0
+    for i in range(len(y)):
+        if signs[i] != 0:
+            residual, size = max(residual, abs(slopes[i])), size + 1
+    quota, idle = 2 + size // 3, residual <= goal
+    while quota:
+        j, steepest = -1, 1 + max(goal, residual)
+        for i in range(len(y)):
+            if signs[i] == 0 and abs(slopes[i]) > steepest:
+                j, steepest = i, abs(slopes[i])
+        if j < 0:
+            break
+        sign = -math.copysign(1.0, slopes[j])
+        for i in range(len(y)):
+            # Opposite weights on twins would grow without bound and change only the penalty.
+            twin = signs[i] != 0 and C[j, i] ** 2 > (1 - 1e-9) * C[i, i] * C[j, j]
+            if twin and (y[i] == 0 or sign * signs[i] * C[j, i] < 0):
+                sign = slopes[j] = 0.0
+        if sign != 0:
+            signs[j], quota, idle = sign, quota - 1, False
+            slopes[j] += sign
+    return idle
+
+
+@base.jit
+def _model(
+    blocks: Array,
+    normals: Array,
+    scale: Array,
+    be: float,
+    point: Array,
+    signs: Array,
+    slopes: Array,
+    free: Array,
+    hessian: Array,
+    frame: Array,
+    gradient: Array,
+) -> tuple[int, float]:
+    """Fill in half the Hessian and gradient on the tangent space of the `free` weights.
+
+    Along the `frame` of normals the Hessian is set positive. Return the rank of the frame, and
+    the size of the penalty's concave part.
+    """
+    quadratic, l1, l2 = _measure(point, scale)
+    k, M, ratio, concavity, largest = len(free), len(normals), l1 / l2, 0.0, 0.0
+    bend, ones, pulls = np.empty(k), np.empty(k), np.empty((M + 1, k))
+    for a in range(k):
+        i = free[a]
+        bend[a], ones[a] = scale[i] * (signs[i] - 2 * ratio * scale[i] * point[0, i]), 1.0
+        gradient[a], frame[M, a] = be * ratio * scale[i] * slopes[i], point[1, i]
+        for row in range(M):
+            frame[row, a] = normals[row, i]
+    for a in range(k):
+        i = free[a]
+        for b in range(k):
+            smooth = blocks[1, i, free[b]] - quadratic * blocks[0, i, free[b]]
+            hessian[a, b] = smooth + be / l2 * bend[a] * bend[b]
+        concave = be * (ratio * scale[i]) ** 2
+        largest, concavity = max(largest, abs(hessian[a, a]) + concave), max(concavity, concave)
+        hessian[a, a] -= concave
+    length = math.sqrt(_dot(frame[M], frame[M], ones))
+    for a in range(k):
+        frame[M, a] /= length
+    rank = _orthonormalise(frame, np.intp(0), ones, _DEPENDENT)
+    _project(gradient, frame[:rank], ones)
+    for row in range(rank):  # H becomes P H P + largest * q q', with P = I - q q'.
+        q, pull = frame[row], pulls[row]
+        for a in range(k):
+            pull[a] = _dot(hessian[a], q, ones)
+        half = (_dot(pull, q, ones) + largest) / 2
+        for a in range(k):
+            pull[a] -= half * q[a]
+        for a in range(k):
+            for b in range(k):
+                hessian[a, b] -= q[a] * pull[b] + pull[a] * q[b]
+    return rank, concavity
+
+
+@base.jit
+def _solve_on_tangent(factor: Array, frame: Array, ones: Array, z: Array) -> bool:
+    """Multiply z by the inverse Hessian. Say if more than rounding of it was in the tangent space."""
+    _project(z, frame, ones)
+    tangent = _dot(z, z, ones) > _DEPENDENT**2
+    for a in range(len(z)):
+        total = z[a]
+        for b in range(a):
+            total -= factor[a, b] * z[b]
+        z[a] = total / factor[a, a]
+    for a in range(len(z) - 1, -1, -1):
+        z[a] = weight = z[a] / factor[a, a]
+        for b in range(a):
+            z[b] -= weight * factor[a, b]
+    _project(z, frame, ones)
+    return tangent
+
+
+@base.jit
+def _walk(
+    factor: Array, frame: Array, corrections: Array, vectors: Array, i: int, stops: int
+) -> tuple[int, int]:
+    """Walk towards the model's minimum. Stop each weight that reaches zero, and clear its `held`.
+
+    A stop costs a rank-one correction, so one factorisation serves any number of them. Start with
+    i = -1 and `rest` at minus the gradient. To let Ctrl-C in, a long walk returns early with the
+    next weight to stop, and is resumed from there.
+    """
+    y, held, step, rest, ones = vectors[0], vectors[1], vectors[2], vectors[3], vectors[4]
+    k = len(y)
+    for _ in range(1 + 10**8 // k**2):
+        z = corrections[stops]
+        for a in range(k):
+            z[a] = rest[a] if i < 0 else a == i
+        movable = _solve_on_tangent(factor, frame, ones, z)
+        alone = z[i]
+        for earlier in range(stops):
+            weight = corrections[earlier, i]
+            for a in range(k):
+                z[a] -= weight * corrections[earlier, a]
+        if i < 0:
+            for a in range(k):
+                rest[a] = z[a]
+        elif movable and z[i] > 1e-13 * alone:
+            weight, root = rest[i] / z[i], math.sqrt(z[i])
+            for a in range(k):
+                rest[a] -= weight * z[a]
+                z[a] /= root
+            held[i], step[i], stops = 0.0, -y[i], stops + 1
+        else:  # The constraints hold this weight still, and its move is rounding.
+            rest[i] = 0.0
+        i, reach = -1, 1.0
+        for a in range(k):
+            if held[a] * rest[a] < 0 and held[a] * (y[a] + step[a] + reach * rest[a]) < 0:
+                i, reach = a, max(-(y[a] + step[a]) / rest[a], 0.0)
+        for a in range(k):
+            step[a] += reach * rest[a] * abs(held[a])
+            rest[a] *= 1 - reach
+        if i < 0:
+            break
+    return i, stops
+
+
+@base.jit
+def _advance(
+    blocks: Array,
+    scale: Array,
+    be: float,
+    limit: float,
+    point: Array,
+    free: Array,
+    held: Array,
+    step: Array,
+    y: Array,
+    signs: Array,
+) -> float:
+    """Move y by a multiple of `step`, within its signs. Return the gain, or -1 past `limit`."""
+    quadratic, l1, l2 = _measure(point, scale)
+    yC = yD = dC = dD = d1 = y2 = d2 = largest = 0.0
+    reach, spread = 1e9, np.empty(len(y))
+    for i in range(len(y)):
+        spread[i] = 0.0
+    for a in range(len(free)):
+        spread[free[a]] = step[a]
+    for a in range(len(free)):
+        i, d = free[a], step[a]
+        Cd, Dd = blocks[0, i, i] * d / 2, blocks[1, i, i] * d / 2
+        for j in range(i):
+            Cd += blocks[0, i, j] * spread[j]
+            Dd += blocks[1, i, j] * spread[j]
+        dC, dD = dC + 2 * d * Cd, dD + 2 * d * Dd
+        yC, yD, d1 = yC + d * point[1, i], yD + d * point[2, i], d1 + d * scale[i] * signs[i]
+        y2, d2 = y2 + d * y[i] * scale[i] ** 2, d2 + (d * scale[i]) ** 2
+        largest = max(largest, abs(y[i]))
+        if signs[i] * d < 0:
+            reach = min(reach, -y[i] / d)
+    # Along the step, the change in cost is a ratio of quadratics, free of cancellation.
+    penalty, t, best, gain = l1 * l1 / l2, min(reach, 1.0), 0.0, 0.0
+    for _ in range(100):
+        square = 1 + t * (2 * yC + t * dC)
+        change = t * (2 * (yD - quadratic * yC) + t * (dD - quadratic * dC)) / square
+        rise = t * (2 * (l1 * d1 - penalty * y2) + t * (d1 * d1 - penalty * d2))
+        change += be * rise / (l2 + t * (2 * y2 + t * d2))
+        if -change > gain and square > 0.5:
+            best, gain, t = t, -change, min(2 * t, reach)
+        elif best:
+            break
+        else:
+            t /= 2
+    square, magnitude = 1 + best * (2 * yC + best * dC), 0.0
+    for a in range(len(free)):
+        magnitude += blocks[0, free[a], free[a]] * (y[free[a]] + best * step[a]) ** 2
+    if magnitude > limit * square and best:
+        return -1.0
+    for a in range(len(free)):
+        i = free[a]
+        moved = y[i] + best * step[a]
+        if signs[i] * moved < 1e-15 * largest:
+            if y[i] != 0 or held[a] == 0:
+                signs[i] = 0.0
+            moved = 0.0
+        y[i] = moved
+    return gain
+
+
+@base.jit
+def _pursue(metric: Array, feature: Array, path: Array, columns: Array, basis: Array) -> int:
+    """Fill row k of `path` with a greedy solution of metric @ y = feature on k + 1 points.
+
+    This is a pivoted Cholesky factorisation. Return the number of rows filled.
+    """
+    m = len(feature)
+    residual, rest = np.empty(m), np.empty(m)
+    for i in range(m):
+        residual[i], rest[i] = feature[i], metric[i, i]
+    for k in range(len(path)):
+        j, score = -1, 0.0
+        for i in range(m):
+            if rest[i] > 1e-10 * abs(metric[i, i]) and residual[i] ** 2 > score * rest[i]:
+                j, score = i, residual[i] ** 2 / rest[i]
+        if j < 0:
+            return k
+        root = math.sqrt(rest[j])
+        basis[k, j] = 1 / root
+        for i in range(m):
+            columns[k, i] = metric[j, i] / root
+        for earlier in range(k):
+            weight = columns[earlier, j] / root
+            for i in range(m):
+                columns[k, i] -= weight * columns[earlier, i]
+                basis[k, i] -= weight * basis[earlier, i]
+        weight = residual[j] / root
+        for i in range(m):
+            path[k, i] = weight * basis[k, i] + (path[k - 1, i] if k else 0.0)
+            residual[i] -= weight * columns[k, i]
+            rest[i] -= columns[k, i] ** 2
+        rest[j] = 0.0
+    return len(path)
+
+
+@base.jit
+def _border(
+    borders: Array,
+    values: Array,
+    diagonals: Array,
+    floor: float,
+    count: int,
+    corners: Array,
+    bounds: Array,
+) -> None:
+    """For each point, form the arrow matrix that it would make, and bound its lowest eigenvalues.
+
+    `borders` holds the products of C and D with the support's eigenvectors. borders[1] becomes the
+    arrows' edges, `corners` their tips, and `bounds` lower bounds on the sums of `count` values.
+    """
+    size, N = len(values), len(corners)
+    rest, top = np.empty(N), np.empty(N)
+    for i in range(N):
+        rest[i], corners[i] = diagonals[0, i], diagonals[1, i]
+    for k in range(size):
+        for i in range(N):
+            p, q = borders[0, k, i], borders[1, k, i]
+            rest[i] -= p * p
+            corners[i] += p * (values[k] * p - 2 * q)
+            borders[1, k, i] = q - values[k] * p
+    for i in range(N):
+        bounds[i] = 0.0 if rest[i] > 1e-9 * diagonals[0, i] + floor else math.inf
+        rest[i] = 1 / math.sqrt(max(rest[i], floor))
+        corners[i] = top[i] = corners[i] * rest[i] * rest[i]
+    # Fold the higher eigenvalues into the tip, at the least favourable place: values[last].
+    last = min(count, size) - 1
+    for k in range(size):
+        weight = 1 / max(values[k] - values[last], 1e-100) if k > last else 0.0
+        for i in range(N):
+            borders[1, k, i] *= rest[i]
+            top[i] -= weight * borders[1, k, i] ** 2
+    for i in range(N):
+        if size < count:
+            bounds[i] += top[i]
+        else:  # The 2 x 2 corner gives a lower bound on the one eigenvalue that is left out.
+            half, edge = (top[i] - values[last]) / 2, borders[1, last, i] ** 2
+            root = math.sqrt(half * half + edge)
+            bounds[i] += values[last] - (edge / (root + half) if half > 0 else root - half)
+            top[i] = values[last] + max(half + root, 0.0)
+    for k in range(last + (size < count)):
+        for i in range(N):
+            gain = borders[1, k, i] ** 2 / max(top[i] - values[k], 1e-100)
+            bounds[i] += values[k] - (gain if size >= count else 0.0)

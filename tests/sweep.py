@@ -1,0 +1,104 @@
+"""Random problems, many of them nasty. Run all 1,000 with: python tests/sweep.py"""
+
+import sys
+import warnings
+from collections import Counter
+
+import numpy as np
+import scipy.linalg
+
+import problems
+import yardstick
+from hecgd import ConvergenceWarning
+
+
+def dense(rng, N):
+    return problems.spd(rng, N), rng.standard_normal((N, N))
+
+
+def ill_conditioned(rng, N):
+    C, D = (problems.spd(rng, N, 10 ** rng.uniform(2, 9)) for _ in "CD")
+    return C, rng.choice([-1, 1]) * D
+
+
+def graded(rng, N):
+    s = 10 ** rng.uniform(-4, 4, N)
+    return [A * np.outer(s, s) for A in dense(rng, N)]
+
+
+def singular(rng, N):
+    X = rng.standard_normal((N, rng.integers(4, max(N, 5))))
+    return X @ X.T, -X @ problems.spd(rng, X.shape[1]) @ X.T
+
+
+def identity(rng, N):
+    A = rng.standard_normal((N, N)) * (rng.random((N, N)) < 3 / N)
+    return np.eye(N), np.diag(rng.random(N)) - A @ A.T
+
+
+def kernel_pca(rng, N):
+    X = problems.sample(rng.choice(["digits", "iris", "moons", "wine", "roll"]), N, rng)
+    X = X[rng.integers(len(X), size=N)] if rng.random() < 0.2 or len(X) < N else X
+    K = problems.kernel(X, rng.choice(["rbf", "laplacian"]), 10 ** rng.uniform(-1, 1.5))
+    return problems.pca(K.astype(np.float32).astype(float) if rng.random() < 0.2 else K)
+
+
+def kernel_sfa(rng, N):
+    X = problems.toy_signal(N)[0] + 0.01 * rng.standard_normal((N, 2))
+    return problems.sfa(problems.kernel(X), rng.choice([0, 1e-12, 1e-8]))
+
+
+def kernel_cca(rng, N):
+    return problems.cca(*map(problems.kernel, problems.two_views(N // 2 + 2, rng)))
+
+
+def banded(rng, N):
+    return [A.toarray() for A in problems.tridiagonal(N, rng.choice([0, 0.01, 1]), rng)]
+
+
+WELL_CONDITIONED = [dense, graded, identity, banded]
+FAMILIES = [*WELL_CONDITIONED, ill_conditioned, singular, kernel_pca, kernel_sfa, kernel_cca]
+
+
+def lowest_eigenvalue(C, D, W):
+    """By a dense solver, on the directions where C is clear of rounding. So it may be too high."""
+    s = np.diag(C) ** -0.5
+    C, D = C * np.outer(s, s), D * np.outer(s, s)
+    Z = scipy.linalg.null_space((C @ (W / s[:, None])).T) if W.size else np.eye(len(C))
+    values, vectors = np.linalg.eigh(Z.T @ C @ Z)
+    clear = values > max(1e-9 * values[-1], -1e3 * values[0])
+    Z = Z @ vectors[:, clear] / np.sqrt(values[clear])
+    return np.linalg.eigvalsh(Z.T @ D @ Z)[0]
+
+
+def check(seed):
+    """Solve one problem, assert what must always hold, and return how the run ended."""
+    rng = np.random.default_rng(seed)
+    family = FAMILIES[seed % len(FAMILIES)]
+    C, D = family(rng, int(rng.choice([5, 12, 40, 90, 200])))
+    C, D = (A * 10 ** (rng.uniform(-10, 10) * (rng.random() < 0.5)) for A in (C, D))
+    N, symmetric = len(C), (D + D.T) / 2
+    W = rng.standard_normal((N, rng.choice([0, 0, 1, 2]))) / np.sqrt(np.diag(C))[:, None]
+    if rng.random() < 0.3:
+        W *= np.abs(W) >= np.sort(np.abs(W), axis=0)[-2]
+    lowest = lowest_eigenvalue(C, symmetric, W)
+    be = rng.choice([0, 1, 1]) * abs(lowest) * 10 ** rng.uniform(-3, 0)
+    method = "classic" if rng.random() < 0.1 else "auto"
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        result = problems.solve(rng.standard_normal(N), C, D, be, W, method=method)
+    assert np.isfinite(result.plg).all() and np.isfinite(result.optimality)
+    assert np.all(np.diff(result.elg) <= 0)
+    assert problems.violation(result.plg, C, W) <= (1e-9 if family in WELL_CONDITIONED else 1e-3)
+    if method == "auto" and result.converged and be:
+        assert yardstick.optimality(result.w, C, symmetric, be, W if W.size else None) <= 1e-5
+    elif method == "auto" and result.converged:
+        slack = 1e-7 if family in WELL_CONDITIONED else 1e-4
+        assert result.w @ D @ result.w <= lowest + slack * abs(lowest)
+    return family.__name__, method, "converged" if result.converged else result.message[:50]
+
+
+if __name__ == "__main__":
+    endings = Counter(map(check, range(int(sys.argv[1]) if sys.argv[1:] else 1000)))
+    for ending, count in sorted(endings.items()):
+        print(f"{count:4d}", *ending)

@@ -1,0 +1,163 @@
+"""What hecgd returns, and what its options do."""
+
+import pickle
+
+import numba
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import yardstick
+from errsokm import errsokm
+from hecgd import ConvergenceWarning, hecgd
+from problems import randn, small_pca, solve, spd, violation
+
+methods = pytest.mark.parametrize("method", ["auto", "classic"])
+
+
+@methods
+@pytest.mark.parametrize("shape", [(60,), (60, 1), (1, 60)])
+def test_the_result(shape, method):
+    start, C, D, be = small_pca()
+    W = randn(1, 60, 2)
+    result = solve(start.reshape(shape), C, D, be, W, method=method)
+    w, elg, plg = result
+    assert w is result.w is result[0] and elg is result.elg and plg is result.plg
+    assert w.shape == shape and plg.shape == (60, len(elg)) and elg.ndim == 1
+    assert_array_equal(plg[:, -1], w.ravel())
+    assert_allclose(elg, [yardstick.cost(point, D, be) for point in plg.T], rtol=1e-11)
+    assert violation(plg, C, W) < 1e-12 and np.all(np.diff(elg) <= 0)
+    start = start - W @ np.linalg.solve(W.T @ C @ W, W.T @ C @ start)
+    assert_allclose(plg[:, 0], start / np.sqrt(start @ C @ start), rtol=0, atol=1e-12)
+    assert len(repr(result)) < 100 and "onverged" in result.message + repr(result)
+    assert_array_equal(pickle.loads(pickle.dumps(result)).plg, plg)
+
+
+@methods
+def test_runs_repeat_exactly_and_leave_their_inputs_alone(method):
+    w, C, D, be = small_pca(200)
+    arrays = [w, C, D, randn(1, 200, 2)]
+    copies = [array.copy() for array in arrays]
+    first, second = (solve(w, C, D, be, arrays[3], method=method, reduction=True) for _ in "12")
+    assert_array_equal(first.plg, second.plg)
+    for array, copy in zip(arrays, copies, strict=True):
+        assert_array_equal(array, copy)
+        assert array.flags.writeable
+
+
+@methods
+def test_every_form_of_W(method):
+    problem, W = small_pca(), randn(1, 60, 2)
+
+    def run(W):
+        return solve(*problem, W, method=method, Nit=3 if method == "classic" else 100).w
+
+    for empty in ([], np.empty((0, 0)), np.empty((60, 0)), np.zeros(60)):
+        assert_allclose(run(empty), run(None), rtol=0, atol=1e-9)
+    for vector in (W[:, 0], W[:, :1].T, list(W[:, 0])):
+        assert_array_equal(run(vector), run(W[:, :1]))
+    dependent = np.c_[1e-9 * W[:, 0], W.sum(axis=1), 1e9 * W, np.zeros(60), np.tile(W, 40)]
+    assert_allclose(run(dependent), run(W), rtol=0, atol=1e-7)
+
+
+@methods
+def test_verbose(method, capsys):
+    result = hecgd(*small_pca(), method=method)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == len(result.elg) and result.message in lines[-1]
+    hecgd(*small_pca(), [], {"verbose": True, "method": method}, verbose=False)
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize(
+    "fields", [{"be": 0}, {"be": 0.1}, {"be": 0, "errfun": lambda *a: errsokm(*a)}]
+)
+def test_auto_warns_at_its_limit_and_returns_its_best_point(fields):
+    w, C, D, _ = small_pca(300)
+    with pytest.warns(ConvergenceWarning, match=r"Nit \(optimality \d\.\de") as caught:
+        result = solve(w, C, D, Nit=2, Nit_inner=2, **fields)
+    assert caught[0].filename.endswith("problems.py")
+    assert not result.converged and result.optimality > 1e-6
+    assert len(result.elg) <= 3 and result.elg[-1] < result.elg[0]
+    assert violation(result.plg, C) < 1e-12
+
+
+def test_classic_is_silent_at_its_limit():
+    result = solve(*small_pca(), method="classic", Nit=4)
+    assert not result.converged and len(result.elg) == 5
+
+
+def test_tol_tightens_auto_and_never_loosens_it():
+    w, C, D, be = small_pca(300)
+    assert solve(w, C, D, be, tol=[1, 1, 0]).optimality <= 1e-6
+    assert solve(w, C, D, be, tol=[0, 0, 0]).optimality <= 1e-11
+    assert solve(w, C, D, 0, tol=[0, 0, 0]).converged
+
+
+def test_three_thousand_classic_iterations_do_not_drift():
+    (w, C, D, be), W = small_pca(100), randn(1, 100, 3)
+    result = solve(w, C, D, be, W, method="classic", Nit=3000, tol=[0, 0, 0])
+    assert len(result.elg) == 3001 and np.all(np.diff(result.elg) <= 0)
+    assert violation(result.plg, C, W) < 1e-12
+
+
+@methods
+@pytest.mark.parametrize("be", [0, 0.003])
+def test_reduction(be, method):
+    (w, C, D, _), W = small_pca(), randn(1, 60, 3)
+    plain = solve(w, C, D, be, W, method=method).w
+    result = solve(w, C, D, be, W, method=method, reduction=True, tol=[1e-4, 1e-4, 0.02])
+    assert np.count_nonzero(result.w) < np.count_nonzero(plain)
+    assert np.abs(result.w[result.w != 0]).min() >= 0.02
+    assert violation(result.plg, C, W) < 1e-12
+    assert_allclose(result.elg[-1], yardstick.cost(result.w, D, be))
+    everything = solve(w, C, D, be, W, method=method, reduction=True, tol=[1e-4, 1e-4, 1e9])
+    assert_array_equal(everything.w, plain)
+
+
+def linear(w, b, be):
+    return b @ w, b
+
+
+@methods
+@pytest.mark.parametrize("errfun", [linear, numba.njit(linear)])
+def test_a_cost_that_is_not_even(errfun, method):
+    C, b = spd(0, 12), randn(1, 12)
+    answer = -np.linalg.solve(C, b) / np.sqrt(b @ np.linalg.solve(C, b))
+    for start in (randn(2, 12), -answer + 1e-3 * randn(3, 12)):
+        result = solve(start, C, b, 0, errfun=errfun, symmetry=False, method=method)
+        assert result.converged
+        assert_allclose(result.w, answer, rtol=0, atol=1e-5 if method == "auto" else 1e-3)
+
+
+def test_errfun_gets_D_as_given_and_its_own_w_in_the_shape_of_the_start():
+    w, C, D, be = small_pca()
+    token = object()
+
+    def errfun(w, given, be):
+        assert given is token and w.shape == (60, 1)
+        pair = errsokm(w, D, be)
+        w[:] = np.nan
+        return np.array([[pair[0]]]), pair[1]
+
+    ours = solve(w, C, D, be, method="classic", Nit=3)
+    theirs = solve(w[:, None], C, token, be, method="classic", Nit=3, errfun=errfun)
+    assert_allclose(theirs.plg, ours.plg, rtol=0, atol=1e-9)
+    assert_array_equal(solve(w, C, D, be, errfun=errsokm).w, solve(w, C, D, be).w)
+
+
+def test_a_cost_whose_whole_gradient_vanishes_converges():
+    target = np.full(9, 1 / 3)
+
+    def distance(w, D, be):
+        return (w - D) @ (w - D), 2 * (w - D)
+
+    result = solve(randn(0, 9), np.eye(9), target, 0, errfun=distance, symmetry=False)
+    assert result.converged
+    assert_allclose(result.w, target, rtol=0, atol=1e-7)
+
+
+def test_small_changes_do_not_count_as_convergence():
+    with pytest.warns(ConvergenceWarning):
+        result = solve(*small_pca(), errfun=lambda *args: errsokm(*args))
+    assert not result.converged

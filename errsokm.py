@@ -187,7 +187,7 @@ class Matrix:
     @cached_property
     def is_single(self) -> bool:
         """Whether the values came through float32: they fill its digits, and no more."""
-        bits = int(np.bitwise_or.reduce(self.sample.view(np.int64)))
+        bits = int(np.bitwise_or.reduce(self.sample.view(np.int64), axis=None))
         return bits % 2**29 == 0 and bits % 2**33 != 0
 
     def exact_diagonal(self) -> Array:
@@ -327,41 +327,45 @@ class Operator(Matrix):
     def __init__(self, A: LinearOperator, name: str) -> None:
         self.A, self.name, self.N = A, name, A.shape[0]
         self.knows_diagonal = hasattr(A, "diagonal") or self.N <= _SMALL_OPERATOR
-        # x'Ay = y'Ax for generic x and y tells symmetry with no need for rmatvec.
-        x, y = X = generic_vectors(2, self.N)
-        Ax, Ay = Y = self._apply(A, X)
-        self.probed = Ax.astype(np.float32).astype(float) if A.dtype == np.float32 else Ax
-        self.size = float(np.linalg.norm(Y) / np.linalg.norm(X))
-        self.asymmetry = _relative(x @ Ay - y @ Ax, self.size * math.sqrt(self.N), 1.0)
-        self.transpose = self.asymmetry > 10 * _SYMMETRIC and self._has_transpose(x)
-        if self.asymmetry > 2e-6 and not self.transpose:
-            raise ValueError(
-                f"{name} is an operator that is not symmetric and has no rmatvec. "
-                "C must be symmetric and positive semidefinite; D needs rmatvec if it is not."
-            )
+
+    @cached_property
+    def sample(self) -> Array:
+        """Generic products. They also show the asymmetry, as x'Ay - y'Ax, with no rmatvec."""
+        X = generic_vectors(3, self.N)
+        Y = self._apply(X)
+        forms = X @ Y.T
+        self.asymmetry = _relative(forms - forms.T, np.linalg.norm(Y), 1.0)
+        return Y.astype(np.float32).astype(float) if self.A.dtype == np.float32 else Y
 
     @cached_property
     def diagonal(self) -> Array:
-        if hasattr(self.A, "diagonal"):
-            diagonal = as_vector(self.A.diagonal(), f"{self.name}.diagonal()")[0]
-            if len(diagonal) != self.N:
-                raise ValueError(f"{self.name}.diagonal() must return {self.N} numbers")
-            return diagonal
-        return self.exact_diagonal() if self.knows_diagonal else np.full(self.N, self.size)
-
-    @property
-    def sample(self) -> Array:
-        return self.probed
+        size = np.linalg.norm(self.sample) / math.sqrt(2 * self.N)
+        return self.exact_diagonal() if self.knows_diagonal else np.full(self.N, size)
 
     def exact_diagonal(self) -> Array:
-        if hasattr(self.A, "diagonal"):
-            return self.diagonal
-        groups = np.array_split(np.arange(self.N), 1 + self.N // 256)
-        return np.concatenate([self.block(group, group).diagonal() for group in groups])
+        if not hasattr(self.A, "diagonal"):
+            groups = np.array_split(np.arange(self.N), 1 + self.N // 256)
+            return np.concatenate([self.block(group, group).diagonal() for group in groups])
+        diagonal = as_vector(self.A.diagonal(), f"{self.name}.diagonal()")[0]
+        if len(diagonal) != self.N:
+            raise ValueError(f"{self.name}.diagonal() must return {self.N} numbers")
+        return diagonal
 
     def times(self, X: Array) -> Array:
-        Y = self._apply(self.A, X)
-        return (Y + self._apply(self.A.H, X)) / 2 if self.transpose else Y
+        Y = self._apply(X)
+        if self.asymmetry <= _SYMMETRIC:
+            return Y
+        try:
+            # Only rmatvec says plainly that it is missing, so it goes first.
+            transposed = [self._apply(part, True) for part in (X[:1], X[1:]) if len(part)]
+        except NotImplementedError:
+            if self.sample.size and self.asymmetry > 2e-6:
+                raise ValueError(
+                    f"{self.name} is an operator that is not symmetric and has no rmatvec. C must "
+                    "be symmetric and positive semidefinite. D needs rmatvec unless it is symmetric"
+                ) from None
+            return Y
+        return (Y + np.vstack(transposed)) / 2
 
     def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
         return self.times(X), False
@@ -376,16 +380,11 @@ class Operator(Matrix):
             block[first : first + step] = self.times(units)[:, columns]
         return block
 
-    def _has_transpose(self, x: Array) -> bool:
-        try:
-            self.A.rmatvec(x.copy())
-        except NotImplementedError:
-            return False
-        return True
-
-    def _apply(self, A: LinearOperator, X: Array) -> Array:
+    def _apply(self, X: Array, transpose: bool = False) -> Array:
+        A = self.A
+        one, many = (A.rmatvec, A.rmatmat) if transpose else (A.matvec, A.matmat)
         # Copies both ways, since an operator may overwrite its input or reuse its output.
-        Y = A.matvec(X[0].copy()) if len(X) == 1 else A.matmat(X.T.copy())
+        Y = one(X[0].copy()) if len(X) == 1 else many(X.T.copy())
         Y = np.array(as_real(Y, self.name).T, order="C", ndmin=2)
         if Y.shape != X.shape:
             raise ValueError(f"{self.name} returned shape {Y.T.shape} for shape {X.T.shape}")

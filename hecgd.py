@@ -322,6 +322,14 @@ class _Options:
     errfun: Any = None  # None stands for the built-in cost.
     method: str = "auto"
 
+    @property
+    def eighth(self) -> float:
+        """An eighth of the line search's interval."""
+        return math.pi / (8 if self.symmetry else 4)
+
+    def restarts(self, iteration: int) -> bool:
+        return not iteration or (self.Nit_restart > 0 and iteration % self.Nit_restart == 0)
+
     def goal(self, default: float) -> float:
         """Return the optimality to aim for: `tol` can tighten it, and never loosens it."""
         return default * min(max(min(self.tol[:2]) / 1e-4, 1e-6), 1.0)
@@ -601,12 +609,11 @@ def _conjugate_gradients(ellipsoid: _Ellipsoid, start: Array, be: float, options
 
 def _iterate_classic(walker: _Walker, options: _Options, log: _Log) -> None:
     converged, reason = False, _AT_LIMIT
-    eighth = math.pi / (8 if options.symmetry else 4)
     for iteration in range(options.Nit):
-        if not walker.turn(iteration % (options.Nit_restart or options.Nit) == 0):
+        if not walker.turn(options.restarts(iteration)):
             converged, reason = True, "Stopped where the projected gradient is zero"
             break
-        if walker.step(eighth, 7, options.Nit_inner) is None:
+        if walker.step(options.eighth, 7, options.Nit_inner) is None:
             reason = _STALLED
             break
         dropped = options.reduction and walker.reduce(options.tol[2])
@@ -629,17 +636,16 @@ def _iterate_classic(walker: _Walker, options: _Options, log: _Log) -> None:
 
 def _iterate_to_rest(walker: _Walker, options: _Options, log: _Log) -> None:
     """Run the same iteration on a user's cost, and stop on the projected gradient instead."""
-    eighth = math.pi / (8 if options.symmetry else 4)
     floor = 0.01 * norm(walker.G) or 1.0  # For costs whose whole gradient vanishes.
     goal, reason, angle = options.goal(_STATIONARY), _AT_LIMIT, 0.0
     for iteration in range(options.Nit):
-        restart = not angle or iteration % (options.Nit_restart or options.Nit) == 0
+        restart = not angle or options.restarts(iteration)
         if walker.turn(restart) <= goal * max(norm(walker.G), floor):
             if iteration or not _leave_saddle(walker, options, log):
                 break
             continue
         # Every evaluation is the user's, so look round the whole ellipse only when at a loss.
-        reach, scan = (min(abs(angle), eighth), 0) if angle else (eighth, 7)
+        reach, scan = (min(abs(angle), options.eighth), 0) if angle else (options.eighth, 7)
         angle = walker.step(reach, scan, options.Nit_inner) or 0.0
         dropped = options.reduction and walker.reduce(options.tol[2])
         if iteration % 50 == 49:
@@ -1503,10 +1509,11 @@ def _conjugate(
     point: Array, G: Array, g: Array, d: Array, frame: Array, free: Array, restart: bool
 ) -> float:
     """Update the projected gradient g and the Polak-Ribiere direction d, and return |g|."""
-    old, old_square = np.empty(len(g)), _dot(g, g, free)
+    old, old_square = np.empty(len(g)), 0.0
     length, n_free = math.sqrt(_dot(point[1], point[1], free)), 0.0
     for i in range(len(g)):
         frame[-1, i] = point[1, i] * free[i] / length
+        old_square += g[i] * g[i]
         old[i], g[i], d[i] = g[i] * free[i], G[i] * free[i], d[i] * free[i]
         n_free += free[i]
     Q = frame[: _orthonormalise(frame, len(frame) - 1, free, _DEPENDENT)]

@@ -1,0 +1,170 @@
+"""The two files, copied into someone else's package. Each test runs new interpreters."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from textwrap import dedent
+
+import pytest
+
+import errsokm
+import hecgd
+
+ROOT = Path(__file__).resolve().parents[1]
+PRELUDE = """
+import os, sys
+import numpy as np
+
+def check(module, N=5):
+    result = module.hecgd(np.ones(N), np.eye(N), np.diag(np.arange(1.0, N + 1)), 0.5, verbose=False)
+    assert result.converged and abs(result.elg[-1] - 1.5) < 1e-12, result
+    return result.w
+
+def misses(module):
+    kernels = [k for m in (module, module.base) for k in vars(m).values() if hasattr(k, "py_func")]
+    return sum(len(k.stats.cache_misses) for k in kernels)
+"""
+
+
+def vendor(root, package="pkg"):
+    folder = root / package / "_vendor"
+    folder.mkdir(parents=True)
+    for parent in (folder, folder.parent):
+        (parent / "__init__.py").touch()
+    for name in ("hecgd.py", "errsokm.py"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def launch(folder, code, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "NUMBA_CACHE_DIR"} | variables
+    command = [sys.executable, "-c", PRELUDE + dedent(code)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen(command, cwd=folder, env=environment, **pipes)
+
+
+def run(folder, code, **variables):
+    with launch(folder, code, **variables) as process:
+        try:
+            output = process.communicate(timeout=300)[0]
+        finally:
+            process.kill()
+    assert process.returncode == 0, output
+    return output
+
+
+FLAT = "import hecgd; check(hecgd); print(misses(hecgd))"
+NESTED = "from pkg._vendor import hecgd; check(hecgd); print(misses(hecgd))"
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_flat_and_nested_share_a_cache_folder(order, tmp_path):
+    imports = [(vendor(tmp_path), FLAT), (tmp_path, NESTED)][::order]
+    assert all(int(run(*how)) > 0 for how in imports)
+    assert all(int(run(*how)) == 0 for how in imports)
+
+
+def test_two_copies_in_one_process_keep_to_their_own_siblings(tmp_path):
+    vendor(tmp_path, "one"), vendor(tmp_path, "two")
+    (tmp_path / "errsokm.py").write_text("raise ImportError('the wrong errsokm')")
+    code = """
+        import one._vendor.hecgd as a, two._vendor.hecgd as b
+        assert a.base is not b.base
+        assert np.array_equal(check(a), check(b))
+        for module in (a, b):
+            assert module.hecgd([1, 2], np.eye(2), [[1, 0], [0, 2]], 0, method="classic").converged
+    """
+    run(tmp_path, code)
+
+
+def test_no_cache_folder_is_writable(tmp_path):
+    # Files stand where the folders would go, because root ignores permissions.
+    blocked = vendor(tmp_path) / "__pycache__"
+    blocked.touch()
+    run(tmp_path, NESTED, HOME=str(blocked), XDG_CACHE_HOME=str(blocked))
+    assert not list(tmp_path.rglob("*.nbi"))
+
+
+def test_editing_one_file_leaves_no_stale_code(tmp_path):
+    folder = vendor(tmp_path)
+    code = "import hecgd; print(hecgd.hecgd([1], 1, 1, 1, method='classic', verbose=False).elg[0])"
+    assert float(run(folder, code)) == 2
+    source = (folder / "errsokm.py").read_text()
+    (folder / "errsokm.py").write_text(
+        source.replace("return quadratic +", "return 40 + quadratic +")
+    )
+    assert float(run(folder, code)) == 42
+
+
+def test_threads_and_fork():
+    code = """
+        import hecgd, threading
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(4) as pool:
+            results = list(pool.map(check, [hecgd] * 8, [1500] * 8))
+        assert all(np.array_equal(w, results[0]) for w in results)
+        assert threading.active_count() == 1
+        if not (child := os.fork()):
+            os._exit(not np.array_equal(check(hecgd, 1500), results[0]))
+        assert os.waitpid(child, 0)[1] == 0
+    """
+    run(ROOT, code)
+
+
+@pytest.mark.parametrize("fields", ["method='classic', Nit=10**7, tol=[0, 0, 0]", "method='auto'"])
+def test_ctrl_c(fields):
+    code = f"""
+        import hecgd, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        A = np.random.default_rng(0).standard_normal((2500, 2500))
+        for N, opt in ((80, dict(Nit=5, method="classic")), (80, None)):
+            hecgd.hecgd(A[0, :N], np.eye(N), A[:N, :N], 0.1, opt=opt, verbose=False)
+        print("solving", flush=True)
+        try:
+            while True:
+                hecgd.hecgd(A[0], np.eye(2500), A, 1e-3, verbose=False, {fields})
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    with launch(ROOT, code) as process:
+        try:
+            assert process.stdout.readline() == "solving\n"
+            time.sleep(1)
+            process.send_signal(signal.SIGINT)
+            # A guard against hanging. The benchmark measures the delay.
+            assert process.communicate(timeout=30)[0] == "interrupted\n"
+        finally:
+            process.kill()
+
+
+def test_import_is_inert(tmp_path):
+    code = """
+        import logging, threading, warnings
+        import numba, scipy.linalg, scipy.sparse.linalg
+
+        def settings():
+            return repr([
+                os.environ, sys.path, warnings.filters, np.geterr(), np.get_printoptions(),
+                np.random.get_state(), logging.root.handlers, threading.enumerate(),
+                {name: value for name, value in vars(numba.config).items() if name.isupper()},
+            ])
+
+        before, known = settings(), {name.split(".")[0] for name in sys.modules}
+        import hecgd
+        assert settings() == before and misses(hecgd) == 0
+        new = {name.split(".")[0] for name in sys.modules} - known - sys.stdlib_module_names
+        assert new == {"hecgd", "errsokm"}, new
+    """
+    assert run(vendor(tmp_path), code) == ""
+
+
+@pytest.mark.parametrize("module", [hecgd, errsokm])
+def test_each_file_carries_its_licence_version_and_citation(module):
+    header = Path(module.__file__).read_text().split('"""')[0].replace("#", "")
+    licence = (ROOT / "LICENSE").read_text().split("\n", 1)[1]
+    assert " ".join(licence.split()) in " ".join(header.split())
+    assert "Vollgraf" in module.__doc__ and module.__version__ == hecgd.__version__

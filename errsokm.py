@@ -322,6 +322,9 @@ class Sparse(Matrix):
             return block
         return (block + self.A[columns][:, rows].toarray().T) / 2
 
+    def restrict(self, index: Array) -> Matrix:
+        return Sparse(self.A[index][:, index], self.name)
+
 
 class Operator(Matrix):
     def __init__(self, A: LinearOperator, name: str) -> None:

@@ -681,40 +681,38 @@ def _leave_saddle(walker: _Walker, options: _Options, log: _Log) -> bool:
 
 def _choose_support(pencil: _Pencil, count: int, budget: int) -> Array:
     """Choose points for the sum of the `count` lowest eigenvalues: grow, then exchange."""
-    if not (pencil.C.knows_diagonal and pencil.D.knows_diagonal) and pencil.N > max(
-        4096, 8 * budget
-    ):
+    if not (pencil.C.knows_diagonal and pencil.D.knows_diagonal) and pencil.N > 4096:
         # Scoring needs the diagonals, which would cost a product for each point.
-        subspace = _Subspace(pencil)
-        subspace.wanted = count
-        targets = subspace.approximate(0.0)[1]
-        index = _shortlist(pencil, targets[1, :count], max(1024, 4 * budget), 0.5)
+        features = _Subspace(pencil, count).approximate(0.0)[1][1, :count]
+        index = _shortlist(pencil, features, max(1024, 2 * budget), 0.5)
         return index[_choose_support(pencil.restrict(index), count, budget)]
-    selection = _Selection(pencil, count, budget)
-    selection.grow(budget)
-    selection.exchange()
-    return np.sort(selection.points[: selection.size])
+    c, d = diagonals = pencil.exact_diagonals()
+    alone = np.divide(d, c, out=np.full(pencil.N, math.inf), where=c > 1e-9 * c.max() * (d <= 0))
+    firsts = np.flatnonzero(alone <= alone.min() + 1e-12 * abs(alone.min()))
+    if len(firsts) > 1:
+        # In correlation matrices and CCA all points tie, so also begin where eigenvectors peak.
+        heights = np.abs(_Subspace(pencil).approximate(0.0)[1][1]) / np.sqrt(c + 1e-300)
+        firsts = np.unique([firsts[0], *(heights * (alone < math.inf)).argmax(axis=1)])
+    selections = (_Selection(pencil, diagonals, count, budget, first) for first in firsts)
+    best = min(selections, key=lambda selection: (-min(selection.size, count), selection.total))
+    return np.sort(best.points[: best.size])
 
 
 class _Selection:
     """A support, with its rows of C and D, that can score every other point as an addition."""
 
-    def __init__(self, pencil: _Pencil, count: int, budget: int) -> None:
-        self.pencil, self.count, self.size, self.total = pencil, count, 0, 0.0
-        self.points = np.zeros(budget, np.intp)
-        self.rows = np.empty((2, budget, pencil.N))
+    def __init__(self, pencil: _Pencil, diagonals: Array, count: int, budget: int, first: int):
+        self.pencil, self.count, self.size = pencil, count, 1
+        self.points, self.rows = np.zeros(budget, np.intp), np.empty((2, budget, pencil.N))
         self.ridges = pencil.rounding * np.array([pencil.size_C, pencil.size_D])
-        self.diagonals = pencil.exact_diagonals() + self.ridges[:, None]
-
-    def grow(self, size: int) -> None:
-        while self.size < size:
-            point, total = self._best_addition(self.size, math.inf)
-            if point < 0:
-                return
-            self._put(self.size, point, total)
+        self.diagonals = diagonals + self.ridges[:, None]
+        self._put(0, first, diagonals[1, first] / diagonals[0, first])
+        while self.size < budget and (best := self._best_addition(self.size, math.inf))[0] >= 0:
+            self._put(self.size, *best)
             self.size += 1
+        self._exchange()
 
-    def exchange(self) -> None:
+    def _exchange(self) -> None:
         """Offer each place in turn to the best outsider, until a whole round changes nothing."""
         last, unchanged = self.size - 1, 1
         for turn in range(4 * self.size):
@@ -875,8 +873,10 @@ def _first_pool(descent: _Descent, values: Array, features: Array) -> tuple[_Poo
     """Pool the points where the low eigenvectors peak, and imitate the lowest one there."""
     pencil, rivals = descent.pencil, features[:3][values[:3] - values[0] <= abs(values[0]) / 2]
     size = 64 + 32 * len(rivals) + 3 * len(descent.normals)
+    heights = np.abs(features[0])
+    share = 1 - heights.mean() / heights.max()  # The flatter the feature, the less its peaks say.
     while True:
-        pool = _Pool(descent, _shortlist(pencil, rivals, size, 0.6))
+        pool = _Pool(descent, _shortlist(pencil, rivals, size, share))
         path = pool.pursue(features[0].take(pool.members), values[0], norm(features[0]), size // 2)
         still_falling = path and np.count_nonzero(path[0][1]) >= size // 2
         if not still_falling or size // 2 >= pencil.N or size > 800:
@@ -914,9 +914,14 @@ class _Pool:
         `lowest` is the lowest eigenvalue, and `length` the norm of its feature over all points.
         """
         # In this metric, distance from an eigenvector is the rise in cost. Stiff springs stand in
-        # for the constraints, so that little is lost when they are then imposed.
-        (C, D), springs = self.blocks, np.vstack([feature, 5 * length * self.normals])
-        metric = D - lowest * C + (abs(lowest) + self.be) * springs.T @ springs
+        # for the constraints, and outweigh the pull of D along their normals.
+        (C, D), weight, Q = self.blocks, abs(lowest) + self.be, self.normals
+        pull = np.abs((Q @ D * Q).sum(axis=1)) / ((Q * Q).sum(axis=1) ** 2 + 1e-48)
+        stiffness, springs = (
+            np.append(25 * weight * length**2 + 4 * pull, weight),
+            np.vstack([Q, feature]),
+        )
+        metric = D - lowest * C + springs.T * stiffness @ springs
         if banned is not None:
             metric[banned, banned] = 0
         path = np.zeros((min(most, len(C)), len(C)))
@@ -1043,8 +1048,9 @@ class _Subspace:
     It never starts from the user's vector, which might be another eigenvector.
     """
 
-    def __init__(self, pencil: _Pencil) -> None:
-        self.pencil, self.wanted = pencil, 1
+    def __init__(self, pencil: _Pencil, wanted: int = 1) -> None:
+        self.pencil, self.wanted = pencil, wanted
+        self.previous = self.latest = np.empty((0, 0))  # The weights of recent Ritz vectors.
         self.basis, self.normals = np.empty((3, 0, pencil.N)), np.empty((0, pencil.N))
         self.solve: Callable[[Array], Array] | None = None
         self.age = 0  # Expansions since the preconditioner was made.
@@ -1118,8 +1124,11 @@ class _Subspace:
 
     def _expand(self, residuals: Array, value: float, error: float, rough: bool) -> bool:
         if self.basis.shape[1] > 6 * self.wanted + 24:
-            weights = self._ritz_weights(2 * self.wanted + 8)[1]
-            self.basis = _basis(_unit_rows(weights)) @ self.basis
+            # Keeping the previous vectors too preserves the pace of conjugate gradients.
+            size = self.basis.shape[1]
+            previous = np.pad(self.previous, ((0, 0), (0, size)))[:, :size]
+            self._ritz(2 * self.wanted + 8)
+            self.basis = _basis(_unit_rows(np.vstack([self.latest, previous]))) @ self.basis
         self.age += 1
         if self.age > self.pencil.factor_cost(rough):
             self.solve, self.age = self.pencil.factor(value, error), 0
@@ -1137,13 +1146,10 @@ class _Subspace:
         self.basis = np.concatenate([self.basis, self.pencil.multiply(new)], axis=1)
         return len(new) > 0
 
-    def _ritz_weights(self, count: int) -> tuple[Array, Array]:
-        V = self.basis[0]
-        return self.pencil.lowest(self.basis[1:] @ V.T, V * self.pencil.share_C @ V.T, count)
-
     def _ritz(self, count: int) -> tuple[Array, Array]:
-        values, weights = self._ritz_weights(count)
-        return values, weights @ self.basis
+        V, pencil, self.previous = self.basis[0], self.pencil, self.latest[: self.wanted]
+        values, self.latest = pencil.lowest(self.basis[1:] @ V.T, V * pencil.share_C @ V.T, count)
+        return values, self.latest @ self.basis
 
 
 def _shortlist(pencil: _Pencil, features: Array, size: int, share: float) -> Array:

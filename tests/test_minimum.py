@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_digits
 
 import problems
 import sweep
@@ -40,11 +41,14 @@ def test_kernel_pca_is_stationary_and_beats_the_textbook_at_any_scale(seed):
         assert_minimum(solve(w, *problem, first.w), *problem, first.w[:, None])
 
 
-def test_the_digits_problem():
-    C, D = pca(kernel(sample("digits", 1797)), centred=False)
-    result = solve(randn(0, 1797), C, D, 2)
-    assert_minimum(result, C, D, 2)
-    assert result.elg[-1] <= -639
+def test_the_digits_problem_and_the_components_after_it():
+    C, D = pca(kernel(load_digits().data), centred=False)
+    W = np.empty((1797, 0))
+    for seed in range(3):
+        result = solve(randn(seed, 1797), C, D, 2, W)
+        assert_minimum(result, C, D, 2, W)
+        W = np.c_[W, result.w]
+    assert yardstick.cost(W[:, 0], D, 2) <= -639
 
 
 def lowest_three(C, D):

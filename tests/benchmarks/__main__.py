@@ -1,0 +1,254 @@
+"""Time everything that users call against its peers. See docs/performance.md."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path += [str(ROOT), str(ROOT / "tests"), str(ROOT / "docs" / "examples")]
+
+import numpy as np
+import threadpoolctl
+from scipy.sparse.linalg import aslinearoperator
+
+import cases
+import estimators
+import peers
+import problems
+import yardstick
+from cases import Problem, problem
+from errsokm import errsokm
+from hecgd import hecgd_components
+from measure import Report, peak_megabytes, timed
+
+components = partial(hecgd_components, rng=0, verbose=False)
+
+
+def ours(report, p, name="hecgd", **fields):
+    return report.solver(name, lambda: problems.solve(*p, **fields).w, p)
+
+
+def one_pass(report, p):
+    return report.time("one pass", lambda: (p.C @ p.w, p.D @ p.w))
+
+
+def duel(report, title, p):
+    """Return our seconds, and those of the faster textbook variant."""
+    report.heading(f"{title}, N = {len(p.w)}")
+    seconds, cost = ours(report, p)
+    variants = [
+        report.solver(name, partial(peers.textbook, p, reduction=flag), p)
+        for name, flag in (("textbook", False), ("textbook, reduction", True))
+    ]
+    if (lowest := min(c for _, c in variants)) < cost:
+        print(f"  A peer's cost is lower, by {(cost - lowest) / abs(cost):.2%}")
+    return seconds, min(t for t, _ in variants)
+
+
+def digits(report):
+    p = problem(report.data, "images", 1797, 0.003, centred=False)
+    p = p._replace(be=2.0) if report.data == "first" else p
+    seconds, baseline = duel(report, "The page's example", p)
+    one_pass(report, p)
+    report.target("Page's example: baseline / ours", baseline / seconds, at_least=25)
+    theirs = report.solver("Pymanopt", partial(peers.pymanopt_cg, p), p)[0]
+    report.target("Page's example: Pymanopt / ours", theirs / seconds, at_least=30)
+    runs = [peers.octave(p, flag) for flag in (False, True)]
+    theirs = min(report.row("Octave", t, w, p)[0] for w, t in runs)
+    report.target("Page's example: Octave / ours", theirs / seconds, at_least=30)
+    report.time("hecgd after a BLAS call", lambda: (p.C @ p.w, problems.solve(*p)))
+    ours(report, p._replace(C=np.asfortranarray(p.C), D=np.asfortranarray(p.D)), "Fortran order")
+    ours(report, p._replace(C=aslinearoperator(p.C), D=aslinearoperator(p.D)), "operators")
+    ours(report, p._replace(W=components(p.C, p.D, p.be, 5).W), "five columns in W")
+
+
+def sparse(report):
+    for name, N, strength in [
+        ("manifold", 2000, 0.003), ("manifold", 2000, 0.03), ("large", 2000, 0.01),
+        ("large", 2000, 0.1), ("large", 5000, 0.03),
+    ]:  # fmt: skip
+        seconds, baseline = duel(report, f"PCA, {name}", problem(report.data, name, N, strength))
+        work = f"PCA, {name}, N = {N}, be = {strength}: baseline / ours"
+        report.target(work, baseline / seconds, at_least=10)
+    for title, name, N in [
+        ("PCA", "images", 20), ("PCA", "images", 200), ("SFA", "series", 2000), ("CCA", "views", 2000)
+    ]:  # fmt: skip
+        seconds, baseline = duel(report, title, problem(report.data, name, N, 0.01))
+        report.target(
+            f"{title}, N = {N}, be = 0.01: baseline / ours", baseline / seconds, at_least=10
+        )
+
+
+def passes(report, N=5000):
+    p = problem(report.data, "large", N, 0.03)
+    report.heading(f"Passes, N = {N}")
+    floor = one_pass(report, p)
+    report.target(f"One component, N = {N}: passes", ours(report, p)[0] / floor, at_most=4)
+    ten = report.time("ten components", lambda: components(p.C, p.D, p.be, 10))
+    report.target(f"Ten components, N = {N}: passes", ten / floor, at_most=20)
+
+
+def growth(report):
+    small = problem(report.data, "large", 2000, 0.1)
+    report.heading("Growth with N")
+    seconds = ours(report, small, "dense, N = 2,000")[0]
+    large = ours(report, problem(report.data, "large", 20_000, 0.1), "dense, N = 20,000")[0]
+    report.target("Dense, N from 2,000 to 20,000: time ratio", large / seconds, at_most=100)
+    passes(report, 20_000)
+    cases.pencil.cache_clear()
+    times = []
+    for N in (20_000, 200_000):
+        C, D = problems.tridiagonal(N, seed=len(report.data))
+        times.append(
+            ours(report, Problem(problems.randn(0, N), C, D, 1e-3), f"sparse, N = {N:,}")[0]
+        )
+    report.target("Sparse, N from 20,000 to 200,000: time ratio", times[1] / times[0], at_most=10)
+
+
+def wide(report):
+    for name, N, size in [("images", 800, 500), ("large", 5000, 1000)]:
+        seconds, baseline = duel(report, "Wide", cases.with_support(report.data, name, N, size))
+        report.target(
+            f"Support near {size}, N = {N}: ours / baseline", seconds / baseline, at_most=3
+        )
+
+
+def smooth(report):
+    C, D = problems.tridiagonal(20_000, seed=len(report.data))
+    pencils = {"tridiagonal, N = 20000": lambda: Problem(problems.randn(0, 20_000), C, D, 0)}
+    for title, name, N in [
+        ("PCA", "images", 20), ("PCA", "images", 200), ("PCA", "images", 1797),
+        ("PCA", "large", 5000), ("SFA", "series", 2000), ("CCA", "views", 2000),
+    ]:  # fmt: skip
+        pencils[f"{title}, N = {N}"] = partial(problem, report.data, name, N, 0)
+    for title, make in pencils.items():
+        p = make()
+        report.heading(f"be = 0, {title}")
+        (seconds, cost), w, times = ours(report, p), problems.solve(*p).w, []
+        residual = max(np.linalg.norm(p.D @ w - cost * (p.C @ w)), 2e-9 * np.linalg.norm(p.D @ w))
+        for name, solver in peers.eigensolvers(p, residual).items():
+            try:
+                theirs, (_, vectors) = timed(solver)
+            except (np.linalg.LinAlgError, RuntimeError) as error:
+                print(f"  {name:24} {type(error).__name__}")
+                continue
+            v = vectors[:, 0]
+            value = report.row(name, theirs, v, p)[1]
+            if np.linalg.norm(p.D @ v - value * (p.C @ v)) < 10 * residual:
+                times += [theirs] * bool(abs(value - cost) < 1e-6 * abs(cost))
+        if times:
+            report.target(f"be = 0, {title}: SciPy / ours", min(times) / seconds, at_least=2)
+
+
+def classic(report):
+    for N, goal in [(20, 10), (200, 10), (2000, 2), (5000, 2)]:
+        p, fields = problem(report.data, "large", N, 0.01), {"Nit": 40, "tol": (0, 0, 0)}
+        report.heading(f"Forty classic iterations, N = {N}")
+        seconds = ours(report, p, "classic", method="classic", **fields)[0]
+        baseline = report.solver("textbook", partial(peers.textbook, p, **fields), p)[0]
+        report.target(f"Classic, N = {N}: baseline / ours", baseline / seconds, at_least=goal)
+        ours(report, p, "Python errfun", method="classic", errfun=peers.plain_errsokm, Nit=5)
+
+
+def cost(report):
+    for N in (20, 200, 800, 1500, 5000):
+        p = problem(report.data, "large", N, 0.01)
+        report.heading(f"errsokm, N = {N}")
+        seconds = report.time("errsokm", partial(errsokm, p.w, p.D, p.be))
+        plain = report.time("NumPy", partial(peers.plain_errsokm, p.w, p.D, p.be))
+        report.target(f"errsokm, N = {N}: NumPy / ours", plain / seconds, at_least=1)
+
+
+def budget(report):
+    C, D, _ = cases.pencil(report.data, "images", 1797)
+    for count, size in [(1, 10), (5, 20), (10, 40)]:
+        report.heading(f"{count} components on {size} points")
+        seconds, result = timed(partial(components, C, D, 0, count, max_support=size))
+        greedy, support = timed(partial(yardstick.greedy_support, C, D, size, count))
+        print(f"  hecgd_components {seconds * 1e3:8.1f} ms  cost {result.costs.sum():.7g}")
+        print(
+            f"  greedy           {greedy * 1e3:8.1f} ms  cost {yardstick.refit(C, D, support, count):.7g}"
+        )
+        report.target(f"{count} on {size} points: greedy / ours", greedy / seconds, at_least=10)
+
+
+def models(report):
+    data = cases.DATA[report.data]
+    for kind, views in [
+        (estimators.SparseKernelPCA, [data["large"](5000)]),
+        (estimators.SparseKernelSFA, [data["series"](2000)]),
+        (estimators.SparseKernelCCA, data["views"](1000)),
+    ]:
+        model = kind(5, max_support=40)
+        report.heading(f"{kind.__name__}, five components on 40 of {len(views[0])} samples")
+        report.time("fit", partial(model.fit, *views))
+        report.time("transform", partial(model.transform, views[0]))
+        print(f"  peak of fit {peak_megabytes(partial(model.fit, *views)):.0f} MB")
+
+
+def start_up(report):
+    if report.data != "first":  # It uses no data.
+        return
+    solve = (
+        "import numpy as np, hecgd; A = np.random.default_rng(0).random((100, 100)); K = A @ A.T; "
+        "hecgd.hecgd(A[0], K, -K @ K, 5.0, verbose=False)"
+    )
+
+    def python(code, cache=None):
+        with tempfile.TemporaryDirectory() as empty:
+            environment = os.environ | {"NUMBA_CACHE_DIR": cache or empty}
+            subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=environment, check=True)
+
+    report.heading("A new process")
+    floor = report.time(
+        "imports alone", partial(python, "import numba, scipy.linalg, scipy.sparse.linalg")
+    )
+    cold = report.time("no cache", partial(python, solve))
+    report.target("First solve, no cache: ours / imports", cold / floor, at_most=15)
+    with tempfile.TemporaryDirectory() as cache:
+        python(solve, cache)
+        warm = report.time("cached", partial(python, solve, cache))
+    report.target("First solve, cached: ours / imports", warm / floor, at_most=2.5)
+
+
+GROUPS = {
+    group.__name__: group
+    for group in (
+        digits,
+        sparse,
+        passes,
+        wide,
+        smooth,
+        classic,
+        cost,
+        budget,
+        models,
+        start_up,
+        growth,
+    )
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
+    parser.add_argument("--data", nargs="+", choices=cases.DATA, default=cases.DATA)
+    parser.add_argument("--plot", default="benchmark.png")
+    arguments, report = parser.parse_args(), Report()
+    for pool in threadpoolctl.threadpool_info():
+        if pool["user_api"] == "blas":
+            print(
+                pool["prefix"],
+                pool["version"],
+                pool.get("architecture"),
+                pool["num_threads"],
+                "threads",
+            )
+    for report.data in arguments.data:
+        for name in arguments.only:
+            GROUPS[name](report)
+    print("\n" + report.markdown())
+    report.plot(arguments.plot)

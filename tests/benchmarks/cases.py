@@ -1,0 +1,84 @@
+"""The benchmark's problems, on two sets of data. The solver was tuned on the first alone."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from sklearn import datasets
+from sklearn.feature_extraction.image import extract_patches_2d
+
+import problems
+
+
+class Problem(NamedTuple):
+    w: np.ndarray
+    C: object
+    D: object
+    be: float
+    W: object = None
+
+
+def patches(image, N):
+    grey = datasets.load_sample_image(image).mean(axis=2) / 255
+    X = extract_patches_2d(grey, (8, 8), max_patches=N, random_state=0).reshape(N, -1)
+    X = X - X.mean(axis=1, keepdims=True)
+    return X / np.sqrt(X.var(axis=1, keepdims=True) + 1e-3)
+
+
+def driven_map(N):
+    x = np.full(N + 4, 0.6)
+    for t in range(1, N + 4):
+        x[t] = (3.7 + 0.1 * np.sin(t / 110)) * x[t - 1] * (1 - x[t - 1])
+    return np.lib.stride_tricks.sliding_window_view(x, 5)
+
+
+DATA = {
+    "first": {
+        "images": lambda N: datasets.load_digits().data[:N],
+        "manifold": lambda N: datasets.make_moons(N, noise=0.1, random_state=0)[0],
+        "large": lambda N: datasets.make_classification(
+            N, 20, n_informative=10, n_classes=4, random_state=0
+        )[0],
+        "series": lambda N: problems.toy_signal(N)[0],
+        "views": problems.two_views,
+    },
+    "second": {
+        "images": lambda N: patches("china.jpg", N),
+        "manifold": lambda N: datasets.make_s_curve(N, noise=0.1, random_state=0)[0],
+        "large": lambda N: patches("flower.jpg", N),
+        "series": driven_map,
+        "views": lambda N: np.hsplit(patches("china.jpg", N), 2),
+    },
+}
+
+
+@lru_cache(maxsize=1)
+def pencil(data, name, N, centred=True):
+    """Return C, D and the magnitude of the dense eigenvalue."""
+    source = DATA[data][name]
+    if name not in ("series", "views"):
+        K = problems.kernel(source(N))
+        return *problems.pca(K, centred), problems.pca_eigenvalue(K, centred)
+    if name == "series":
+        C, D = problems.sfa(problems.kernel(source(N)), 1e-10)
+    else:
+        C, D = problems.cca(*map(problems.kernel, source(N // 2)))
+    return C, D, abs(problems.solve(np.ones(N), C, D, 0).elg[-1])
+
+
+def problem(data, name, N, strength, centred=True):
+    C, D, eigenvalue = pencil(data, name, N, centred)
+    return Problem(problems.randn(0, N), C, D, strength * eigenvalue)
+
+
+def with_support(data, name, N, size):
+    """Bisect be until the solution has about `size` points, or as near as be can bring it."""
+    low, high, tried = 1e-7, 1e-2, []
+    for _ in range(9):
+        strength = (low * high) ** 0.5
+        support = np.count_nonzero(problems.solve(*problem(data, name, N, strength)).w)
+        tried.append((abs(support - size), strength))
+        if tried[-1][0] < size / 10:
+            break
+        low, high = (strength, high) if support > size else (low, strength)
+    return problem(data, name, N, min(tried)[1])

@@ -1,0 +1,142 @@
+"""Several components, with and without a budget of points."""
+
+import itertools
+
+import numpy as np
+import pytest
+import scipy.linalg
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_digits
+
+import problems
+import yardstick
+from hecgd import ConvergenceWarning, hecgd_components
+from problems import kernel, pca, randn, sample, small_pca
+
+
+def components(C, *args, **fields):
+    result = hecgd_components(C, *args, **{"verbose": False, "rng": 0} | fields)
+    assert result.converged or "method" in fields
+    assert_allclose(result.W.T @ (C @ result.W), np.eye(len(result.costs)), rtol=0, atol=1e-9)
+    assert_array_equal(result.support, np.flatnonzero(result.W.any(axis=1)))
+    return result
+
+
+@pytest.mark.parametrize("N", [12, 300])
+def test_dense_components_are_the_lowest_eigenvectors(N):
+    _, C, D, _ = small_pca(N)
+    assert_allclose(components(C, D, 0, 10).costs, scipy.linalg.eigvalsh(D, C)[:10], rtol=1e-9)
+
+
+def test_repeated_eigenvalues_are_not_skipped():
+    Q, values = np.linalg.qr(randn(0, 200, 200))[0], np.r_[1, 1, 1, 2, 2, 3:198]
+    assert_allclose(components(np.eye(200), Q * values @ Q.T, 0, 6).costs, values[:6])
+
+
+@pytest.mark.parametrize("centred", [False, True])
+def test_each_sparse_component_is_a_minimum_given_those_before(centred):
+    C, D = pca(kernel(sample("digits", 400)), centred)
+    result = components(C, D, 0.2, 8)
+    W = np.empty((400, 0))
+    for j, w in enumerate(result.W.T):
+        assert yardstick.optimality(w, C, D, 0.2, result.W[:, :j]) <= 1e-5
+        assert_allclose(result.costs[j], yardstick.cost(w, D, 0.2))
+        W = np.c_[W, problems.solve(randn(j, 400), C, D, 0.2, W).w]
+    assert_allclose(result.costs.sum(), sum(yardstick.cost(w, D, 0.2) for w in W.T), rtol=0.02)
+
+
+def test_classic_components_are_the_page_loop():
+    _, C, D, be = small_pca()
+    rng, W = np.random.default_rng(5), np.empty((60, 0))
+    for _ in range(3):
+        W = np.c_[
+            W, problems.solve(rng.standard_normal(60), C, D, be, W, method="classic", Nit=5).w
+        ]
+    result = components(C, D, be, 3, {"Nit": 5}, method="classic", rng=np.random.default_rng(5))
+    assert_allclose(result.W, W, rtol=0, atol=1e-8)
+
+
+def test_a_users_cost():
+    C, D = np.eye(6), np.diag([4.0, 1, 3, 2, 6, 5])
+    assert_allclose(
+        components(C, D, 0, 3, errfun=lambda w, D, be: (w @ D @ w, 2 * D @ w)).costs, [1, 2, 3]
+    )
+
+
+def test_progress_warnings_and_seeds(capsys):
+    _, C, D, be = small_pca(200)
+    result = components(C, D, be, 3, verbose=True)
+    assert [line[:22] for line in capsys.readouterr().out.splitlines()] == [
+        f"hecgd component {j} of 3" for j in (1, 2, 3)
+    ]
+    assert_array_equal(components(C, D, be, 3).W, result.W)
+    with pytest.warns(ConvergenceWarning, match="component"):
+        assert not hecgd_components(C, D, be, 2, Nit=1, Nit_inner=1, verbose=False).converged
+
+
+@pytest.mark.parametrize(
+    ("count", "budget", "share"), [(1, 10, 0.945), (5, 20, 0.92), (10, 40, 0.945)]
+)
+def test_share_of_the_digits_variance(count, budget, share):
+    C, D = pca(kernel(load_digits().data))
+    result = components(C, D, 0, count, max_support=budget)
+    assert len(result.support) <= budget
+    assert result.costs.sum() / components(C, D, 0, count).costs.sum() >= share
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_budget_is_solved_exactly_and_is_no_worse_than_greedy(seed):
+    count, budget = [(1, 1), (1, 6), (3, 3), (4, 12)][seed % 4]
+    C, D = pca(kernel(sample(["wine", "moons", "diabetes"][seed % 3], 150, seed)))
+    if seed >= 12:
+        C, D = problems.spd(seed, 80), problems.spd(seed + 1, 80) - seed % 3 / 3 * np.eye(80)
+    result = components(C, D, 0, count, max_support=budget)
+    assert len(result.support) <= budget
+    assert_allclose(result.costs.sum(), yardstick.refit(C, D, result.support, count), rtol=1e-9)
+    greedy = yardstick.refit(C, D, yardstick.greedy_support(C, D, budget, count), count)
+    assert result.costs.sum() <= greedy + 1e-9 * abs(greedy)
+
+
+@pytest.mark.parametrize("budget", range(1, 14))
+def test_sparse_pca_of_wine_is_the_best_of_all_supports(budget):
+    C, D = np.eye(13), -np.corrcoef(sample("wine", 178).T)
+    supports = itertools.combinations(range(13), budget)
+    best = min(np.linalg.eigvalsh(D[np.ix_(s, s)])[0] for s in supports)
+    assert_allclose(components(C, D, 0, 1, max_support=budget).costs, best, rtol=1e-9)
+
+
+def test_a_budget_with_a_penalty():
+    _, C, D, be = small_pca(200)
+    tight = components(C, D, be, 3, max_support=9)
+    assert len(tight.support) <= 9
+    assert_allclose(tight.costs, [yardstick.cost(w, D, be) for w in tight.W.T])
+    free = components(C, D, be, 3)
+    loose = components(C, D, be, 3, max_support=len(free.support))
+    assert loose.costs.sum() <= free.costs.sum()
+
+
+@pytest.mark.parametrize("N", [20, 200])
+@pytest.mark.parametrize("fields", [{"be": 0}, {"be": 0.1}, {"be": 0, "max_support": 9}])
+def test_the_rank_of_C_is_the_limit(fields, N):
+    X = randn(0, N, 4)
+    components(*pca(X @ X.T), n_components=4, **fields)
+    with pytest.raises(
+        ValueError, match="n_components is 5, but the numerical rank of C allows only 4"
+    ):
+        components(*pca(X @ X.T), n_components=5, **fields)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"n_components": 0}, "n_components must"),
+        ({"n_components": 1101}, "rank of C"),
+        ({"n_components": 3, "max_support": 2}, "max_support .* at least n_components"),
+        ({"n_components": 3, "max_support": 4.5}, "max_support must"),
+        ({"n_components": 3, "max_support": 1001}, "max_support must be at most 1000"),
+        ({"n_components": 3, "max_support": 5, "errfun": print}, "leave out errfun"),
+    ],
+)
+def test_bad_sizes(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        components(np.eye(1100), np.eye(1100), 0, **arguments)

@@ -33,11 +33,12 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numba
 import numpy as np
+import scipy.linalg
 import scipy.sparse
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
@@ -151,7 +152,7 @@ def require_finite(array: Array, name: str) -> None:
 # ---- Matrices -----------------------------------------------------------------------------------
 
 _SYMMETRIC = 1e-13  # Relative asymmetry that rounding in the test itself can cause.
-_THREADED = 1_000_000  # Entries to read before a second thread repays its start.
+_THREADED = 2_500_000  # Entries in a matrix before a second thread repays its start.
 _BLOCK_ENTRIES = 1 << 23  # The most that an operator is handed at once: 64 MB.
 _SMALL_OPERATOR = 512  # Up to this size, an operator's diagonal is computed from products.
 _NO_BOUNDS = np.empty(0)
@@ -170,6 +171,7 @@ class Matrix:
     otherwise it has the right magnitude. `asymmetry` is |A - A'| / |A|, once `scan` has run.
     """
 
+    A: Any
     name: str
     N: int
     asymmetry = math.inf
@@ -205,8 +207,9 @@ class Matrix:
         """
         raise NotImplementedError
 
-    def rows(self, index: Array) -> Array:
-        return self.block(index, np.arange(self.N))
+    def rows(self, index: Array | slice) -> Array:
+        everything = np.arange(self.N)
+        return self.block(everything[index], everything)
 
     def block(self, rows: Array, columns: Array) -> Array:
         raise NotImplementedError
@@ -249,6 +252,8 @@ class Dense(Matrix):
             Y = np.zeros(X.shape)
             _add_rows(self.A, X, Y)
             return Y
+        if symmetric and len(X) > 8:  # Now arithmetic costs more than reading both triangles.
+            return X @ self.A
         return self._sweep(X, symmetric, _NO_BOUNDS)[0][0]
 
     def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
@@ -257,7 +262,7 @@ class Dense(Matrix):
         self.asymmetry = _relative(skew[0], Y[0], weights)
         return Y, exceeded
 
-    def rows(self, index: Array) -> Array:
+    def rows(self, index: Array | slice) -> Array:
         if self.asymmetry <= _SYMMETRIC:
             return self.A[index]
         return (self.A[index] + self.A.T[index]) / 2
@@ -270,7 +275,7 @@ class Dense(Matrix):
     def _sweep(self, X: Array, triangle: bool, bounds: Array) -> tuple[Array, bool]:
         """Run `_sweep_rows` over all rows, on two threads if there is enough to read."""
         N, out = self.N, np.zeros((2, *X.shape))
-        if _THREADED * (1 + triangle) > N * N:
+        if N * N < _THREADED:
             return out, _sweep_rows(self.A, X, out, 0, N, triangle, bounds)
         # A thread that ends with the call is safe under fork and under callers' threads.
         split, other, found = int(N * (0.7 if triangle else 0.5)), np.zeros(out.shape), []
@@ -398,6 +403,54 @@ class Operator(Matrix):
 def _relative(part: Any, whole: Any, weights: Any) -> float:
     part, whole = np.abs(part * weights).max(), np.abs(whole * weights).max()
     return float(part / max(part, whole)) if part else 0.0
+
+
+class Factoriser:
+    """Makes solvers for D - sigma * C + diag(ridge), where the kinds of C and D allow it.
+
+    `cost` is about how many pairs of products one factorisation is worth: inf if out of reach.
+    """
+
+    def __init__(self, C: Matrix, D: Matrix) -> None:
+        self.C, self.D, self.N = C, D, C.N
+        self.is_sparse = isinstance(C, Sparse) and isinstance(D, Sparse)
+        limit = 2048 if isinstance(C, Operator) or isinstance(D, Operator) else 12_000
+        self.cost = 3 if self.is_sparse else 3 + C.N // 60 if limit >= C.N else math.inf
+
+    def solver(self, sigma: float, ridge: Array) -> Callable[[Array], Array] | None:
+        """Return a function that solves for each row, or None if the matrix is not definite."""
+        lapack = scipy.linalg.lapack
+        if not self.is_sparse:
+            shifted = self.C.rows(slice(None)) * -sigma
+            shifted += self.D.rows(slice(None))
+            shifted.flat[:: self.N + 1] += ridge
+            factor, failed = lapack.dpotrf(shifted.T, lower=1, clean=0, overwrite_a=1)
+            solve = partial(scipy.linalg.blas.dtrsv, factor, lower=1)
+            return None if failed else lambda X: np.array([solve(solve(x), trans=1) for x in X])
+        if self._banded is None:
+            return None
+        order, place, (C, D) = self._banded
+        shifted = D - sigma * C
+        shifted[0] += ridge[order]
+        factor, failed = lapack.dpbtrf(shifted, lower=1)
+        return None if failed else lambda X: lapack.dpbtrs(factor, X.T[order], 1)[0][place].T
+
+    @cached_property
+    def _banded(self) -> tuple[Array, Array, Array] | None:
+        """C and D reordered to a narrow band, in LAPACK's storage, if that fits in 256 MB."""
+        from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+        pair = [scipy.sparse.coo_array(M.A + M.A.T) / 2 for M in (self.C, self.D)]
+        order = reverse_cuthill_mckee((abs(pair[0]) + abs(pair[1])).tocsr(), symmetric_mode=True)
+        place = np.argsort(order)
+        width = 1 + max(np.max(place[A.row] - place[A.col], initial=0) for A in pair)
+        if int(width) * self.N > 2**24:
+            return None
+        bands = np.zeros((2, width, self.N))
+        for band, A in zip(bands, pair, strict=True):
+            row, column = place[A.row], place[A.col]
+            band[(row - column)[row >= column], column[row >= column]] = A.data[row >= column]
+        return order, place, bands
 
 
 # ---- Kernels ------------------------------------------------------------------------------------

@@ -38,7 +38,7 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from operator import itemgetter
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import scipy.linalg
@@ -55,6 +55,7 @@ __version__ = "0.1.0"
 __all__ = ["Components", "ConvergenceWarning", "Result", "hecgd", "hecgd_components"]
 
 Array = base.Array
+_Cost = Callable[[Array], tuple[float, Array]]
 
 _EPS = 2.0**-52
 _STATIONARY = 1e-6  # The optimality that counts as converged,
@@ -211,12 +212,9 @@ def hecgd_components(
     starts = np.random.default_rng(rng).standard_normal((count, matrix.N))
     cost = options.errfun and _user_cost(options.errfun, (matrix.N,), D, be)
     pencil = _Pencil(matrix, D, starts[:0], cost)
-    if budget < matrix.N:
-        logs = _components_on_budget(pencil, starts, be, options, budget)
-    else:
-        logs = _components(pencil, starts, be, options)
+    solver = _components if budget >= matrix.N else partial(_components_on_budget, budget=budget)
     done = []
-    for number, log in enumerate(logs, 1):
+    for number, log in enumerate(solver(pencil, starts, be, options), 1):
         _report(f"hecgd component {number} of {count}", log, options)
         done.append((log.points[-1], log.costs[-1], log.converged))
     points, costs, converged = zip(*done, strict=True)
@@ -240,7 +238,8 @@ def _solve(
     """Find one component, from a start that need not be admissible."""
     start = ellipsoid.enter(start)
     if options.method == "classic" or options.errfun:
-        return _conjugate_gradients(ellipsoid, start, be, options)
+        iterate = _iterate_classic if options.method == "classic" else _iterate_to_rest
+        return iterate(_Walker(ellipsoid, start, be, options))
     begin = partial(_Descent, ellipsoid, start, be / ellipsoid.pencil.unit, options)
     subspace.constrain(ellipsoid.normals)
     log = (_minimise_sparse(begin, subspace) if be else _minimise_smooth(begin(), subspace)).log
@@ -250,21 +249,22 @@ def _solve(
 
 
 def _reduce_and_resolve(ellipsoid: _Ellipsoid, be: float, options: _Options, log: _Log) -> None:
-    """Drop the small weights, and solve again on the others."""
-    w, pencil = log.points[-1], ellipsoid.pencil
-    keep = np.abs(w) >= options.tol[2]
-    if not w[~keep].any() or ellipsoid.drop(w, keep * 1.0) is None:
-        return
-    if len(log.costs) > options.Nit:
-        return log.close(False, "Reached Nit before the reduction", log.optimality)
-    index = np.flatnonzero(keep)
-    smaller = pencil.restrict(index, w[None, index])
-    inner = _Ellipsoid(smaller, smaller.starts[:, :0], ellipsoid.plain_normals.take(index, axis=1))
-    remaining = replace(options, verbose=False, Nit=options.Nit - len(log.costs))
-    rest = _solve(inner, smaller.starts[:, 0], be, remaining, _Subspace(smaller))
-    for point, cost in zip(rest.points, rest.costs, strict=True):
-        log.add(_embed(point, index, len(w)), cost, may_rise=True)
-    log.close(rest.converged, f"{rest.reason}, after reduction", rest.optimality)
+    """Drop the small weights and solve again on the others, until none is small."""
+    while True:
+        w = log.points[-1]
+        keep, left = np.abs(w) >= options.tol[2], options.Nit - len(log.costs)
+        if not w[~keep].any() or ellipsoid.drop(w, keep * 1.0) is None:
+            return
+        if left < 1:
+            return log.close(False, _AT_LIMIT, log.optimality)
+        index = np.flatnonzero(keep)
+        pencil = ellipsoid.pencil.restrict(index, w[None, index])
+        smaller = _Ellipsoid(pencil, pencil.starts[:, :0], ellipsoid.plain_normals[:, index])
+        plain = replace(options, verbose=False, reduction=False, Nit=left)
+        rest = _solve(smaller, pencil.starts[:, 0], be, plain, _Subspace(pencil))
+        for point, cost in zip(rest.points, rest.costs, strict=True):
+            log.add(_embed(point, index, len(w)), cost, may_rise=True)
+        log.close(rest.converged, f"{rest.reason}, on the weights left", rest.optimality)
 
 
 def _components(pencil: _Pencil, starts: Array, be: float, options: _Options) -> Iterator[_Log]:
@@ -305,6 +305,997 @@ def _components_on_budget(
 
 def _rank_error(wanted: int, rank: int) -> ValueError:
     return ValueError(f"n_components is {wanted}, but the numerical rank of C allows only {rank}")
+
+
+# ---- Conjugate gradients on the ellipsoid -------------------------------------------------------
+
+
+def _iterate_classic(walker: _Walker) -> _Log:
+    options, log, converged, reason = walker.options, walker.log, False, _AT_LIMIT
+    for iteration in range(options.Nit):
+        if not walker.turn(options.restarts(iteration)):
+            converged, reason = True, "Stopped where the projected gradient is zero"
+            break
+        if walker.advance(options.eighth, 7) is None:
+            reason = _STALLED
+            break
+        walker.record(may_rise=walker.reduce())
+        settled = abs(log.costs[-1] - log.costs[-2]) < options.tol[1]
+        if settled and np.abs(log.points[-1] - log.points[-2]).max() < options.tol[0]:
+            converged, reason = True, "Stopped because the changes fell below tol"
+            break
+    walker.place(walker.point[0])
+    if walker.be and not options.errfun:
+        point, normals, N = walker.point, walker.ellipsoid.plain_normals, walker.pencil.N
+        optimality = _slopes(point, normals, np.ones(N), np.sign(point[0]), walker.be, np.empty(N))
+    else:
+        optimality = walker.turn(True) / (float(norm(walker.G)) or 1.0)
+    log.close(converged, reason, optimality)
+    return log
+
+
+def _iterate_to_rest(walker: _Walker) -> _Log:
+    """Run the same iteration on a user's cost, and stop on the projected gradient instead."""
+    options, reason, angle = walker.options, _AT_LIMIT, 0.0
+    floor = 0.01 * norm(walker.G) or 1.0  # For costs whose whole gradient vanishes.
+    for iteration in range(options.Nit):
+        restart = not angle or options.restarts(iteration)
+        if walker.turn(restart) <= options.goal(_STATIONARY) * max(norm(walker.G), floor):
+            if iteration or not _leave_saddle(walker):
+                break
+            continue
+        # Every evaluation is the user's, so look round the whole ellipse only when at a loss.
+        reach = min(abs(angle), options.eighth) or options.eighth
+        angle = walker.advance(reach, 0 if angle else 7) or 0.0
+        if (dropped := walker.reduce()) or angle:
+            walker.record(dropped)
+        elif restart:
+            reason = _STALLED
+            break
+    walker.place(walker.log.points[-1])
+    optimality = walker.turn(True) / float(max(norm(walker.G), floor))
+    converged = optimality <= _STATIONARY
+    walker.log.close(converged, _CONVERGED if converged else reason, optimality)
+    return walker.log
+
+
+def _leave_saddle(walker: _Walker) -> bool:
+    """From a stationary start, descend from a point beside it until the cost is lower."""
+    w, lower = walker.point[0].copy(), walker.E - 1e-9 * abs(walker.E)
+    nudge = base.generic_vectors(1, len(w))[0]
+    walker.place(w + math.copysign(0.01 * norm(w) / norm(nudge), w @ nudge) * nudge)
+    for iteration in range(walker.options.Nit):
+        if not walker.turn(iteration == 0) or not walker.advance(math.pi / 8, 0):
+            break
+        if lower > walker.E:
+            walker.record()
+            return True
+    return False
+
+
+class _Walker:
+    """The state of the conjugate-gradient iteration. It follows matlab_reference/hecgd.m.
+
+    `point` holds w, Cw and Dw in the caller's units, carried along to save products.
+    """
+
+    E: float
+
+    def __init__(self, ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options) -> None:
+        pencil, N = ellipsoid.pencil, ellipsoid.pencil.N
+        self.ellipsoid, self.pencil, self.be, self.options = ellipsoid, pencil, be, options
+        self.point = start * np.array([pencil.scale, 1 / pencil.scale, pencil.unit / pencil.scale])
+        self.free = np.ones(N)
+        self.frame = np.vstack([ellipsoid.plain_normals, self.free])  # The last row is for Cw.
+        self.G, self.gradient, self.direction = np.empty(N), np.zeros(N), np.zeros(N)
+        self.tangent, self.steps = np.zeros((3, N)), 0
+        self.evaluate()
+        self.log = _Log(self.point[0].copy(), self.E, options)
+
+    def evaluate(self) -> None:
+        if self.pencil.cost:
+            self.E, self.G = self.pencil.cost(self.point[0])
+        else:
+            self.E = base.cost_and_gradient(self.point[0], self.point[2], self.be, self.G)
+
+    def place(self, w: Array) -> None:
+        """Move to w with fresh products, and undo any drift off the constraints."""
+        self.point[0] = w
+        _project(self.point[0], self.frame[:-1], self.free)
+        self._multiply(self.point)
+        self.point /= math.sqrt(self.point[0] @ self.point[1])
+        self.evaluate()
+
+    def turn(self, restart: bool) -> float:
+        """Choose the next direction, and return the length of the projected gradient."""
+        vectors = self.point, self.G, self.gradient, self.direction
+        return _conjugate(*vectors, self.frame, self.free, restart)
+
+    def advance(self, reach: float, scan: int) -> float | None:
+        """Minimise on the ellipse and return the angle, or None if the direction spans none."""
+        tangent = self.tangent
+        tangent[0] = self.direction
+        self._multiply(tangent)
+        length = self.pencil.length(tangent[0], tangent[1], self.pencil.diagonal_C)
+        if not length:
+            return None
+        tangent /= length
+        search = self.E, self.G @ tangent[0], reach, scan, self.options.Nit_inner
+        if self.pencil.cost:
+            angle = _line_search.py_func(self._user_cost_along, *search)
+        else:
+            angle = _line_search((self.point, tangent, self.be), *search)
+        _rotate(self.point, tangent, angle, length, self.direction)
+        self.steps += 1
+        if self.steps % 50:
+            self.evaluate()
+        else:
+            self.place(self.point[0])
+        return angle
+
+    def reduce(self) -> bool:
+        """Drop small weights for good, if that is asked for and leaves an admissible point."""
+        if not self.options.reduction:
+            return False
+        keep = self.free * (np.abs(self.point[0]) >= self.options.tol[2])
+        if keep.sum() == self.free.sum() or (w := self.ellipsoid.drop(self.point[0], keep)) is None:
+            return False
+        self.free = keep
+        self.frame = np.vstack([_basis(self.ellipsoid.plain_normals * keep), keep])
+        self.place(w)
+        return True
+
+    def record(self, may_rise: bool = False) -> None:
+        self.log.add(self.point[0].copy(), self.E, may_rise)
+
+    def _user_cost_along(self, angle: float) -> tuple[float, float]:
+        assert self.pencil.cost
+        w, u, cos, sin = self.point[0], self.tangent[0], math.cos(angle), math.sin(angle)
+        E, G = self.pencil.cost(cos * w + sin * u)
+        return E, G @ (cos * u - sin * w)
+
+    def _multiply(self, point: Array) -> None:
+        point[1] = self.pencil.C.times(point[:1])
+        if not self.pencil.cost:
+            point[2] = self.pencil.D.times(point[:1])
+
+
+# ---- A shared support on a budget ---------------------------------------------------------------
+
+
+def _choose_support(pencil: _Pencil, count: int, budget: int) -> Array:
+    """Choose points for the sum of the `count` lowest eigenvalues: grow, then exchange."""
+    if not (pencil.C.knows_diagonal and pencil.D.knows_diagonal) and pencil.N > 4096:
+        # Scoring needs the diagonals, which would cost a product for each point.
+        features = _Subspace(pencil, count).approximate(0.0)[1][1, :count]
+        index = _shortlist(pencil, features, max(1024, 2 * budget), 0.5)
+        return index[_choose_support(pencil.restrict(index), count, budget)]
+    c, d = diagonals = pencil.exact_diagonals()
+    # A negative cost over a vanishing norm is rounding noise.
+    alone = np.divide(d, c, out=np.full(pencil.N, math.inf), where=c > 1e-9 * c.max() * (d <= 0))
+    firsts = np.flatnonzero(alone <= alone.min() + 1e-12 * abs(alone.min()))
+    if len(firsts) > 1:
+        # In correlation matrices and CCA all points tie, so also begin where eigenvectors peak.
+        heights = np.abs(_Subspace(pencil).approximate(0.0)[1][1, :2]) / np.sqrt(c + 1e-300)
+        firsts = np.unique([firsts[0], *(heights * (alone < math.inf)).argmax(axis=1)])
+    selections = (_Selection(pencil, diagonals, count, budget, first) for first in firsts.tolist())
+    best = min(selections, key=lambda selection: (-min(selection.size, count), selection.total))
+    return np.sort(best.points[: best.size])
+
+
+class _Selection:
+    """A support, with its rows of C and D, that can score every other point as an addition."""
+
+    def __init__(
+        self, pencil: _Pencil, diagonals: Array, count: int, budget: int, first: int
+    ) -> None:
+        self.pencil, self.count, self.size = pencil, count, 1
+        self.points, self.rows = np.zeros(budget, np.intp), np.empty((2, budget, pencil.N))
+        self.ridges = pencil.rounding * np.array([pencil.size_C, pencil.size_D])
+        self.diagonals = diagonals + self.ridges[:, None]
+        self._put(0, first, diagonals[1, first] / diagonals[0, first])
+        while self.size < budget and (best := self._best_addition(self.size, math.inf))[0] >= 0:
+            self._put(self.size, *best)
+            self.size += 1
+        self._exchange()
+
+    def _exchange(self) -> None:
+        """Offer each place in turn to the best outsider, until a whole round changes nothing."""
+        last, unchanged = self.size - 1, 1
+        for turn in range(4 * self.size):
+            if unchanged >= self.size:
+                return
+            a, b = [turn % last, last], [last, turn % last]
+            self.points[a], self.rows[:, a] = self.points[b], self.rows[:, b]
+            point, total = self._best_addition(last, self.total - 1e-11 * abs(self.total))
+            unchanged += 1
+            if point not in (-1, self.points[last]):
+                self._put(last, point, total)
+                unchanged = 1
+
+    def _put(self, place: int, point: int, total: float) -> None:
+        self.points[place], self.total = point, total
+        self.rows[:, place] = self.pencil.rows(self.points[place : place + 1])[:, 0]
+        self.rows[:, place, point] += self.ridges
+
+    def _best_addition(self, size: int, to_beat: float) -> tuple[int, float]:
+        """Return the point that best joins the first `size`, and the sum of eigenvalues then.
+
+        In the support's eigenvectors, a new point borders a diagonal matrix. A cheap bound on
+        each point's sum leaves few of those arrow matrices to solve. Return -1 if none is better.
+        """
+        rows = self.rows[:, :size]
+        C, D = rows[:, :, self.points[:size]]
+        whiten = _invert(np.linalg.cholesky(C))
+        values, vectors = np.linalg.eigh(whiten @ D @ whiten.T)
+        borders = np.empty((2, size + 1, self.pencil.N))
+        np.matmul(vectors.T @ whiten, rows, out=borders[:, :size])
+        _border(borders, values, self.diagonals, 10 * self.ridges[0], self.count)
+        bounds = borders[0, size]
+        bounds[self.points[:size]] = math.inf
+        best, arrow = -1, np.diag(np.append(values, 0.0))
+        while bounds[point := int(bounds.argmin())] < to_beat:
+            arrow[size] = borders[1, :, point]
+            total = np.linalg.eigvalsh(arrow)[: self.count].sum()
+            if total < to_beat:
+                best, to_beat = point, total
+            bounds[point] = math.inf
+            if total <= bounds.min() + 1e-13 * abs(total):  # Ties would otherwise all be solved.
+                break
+        return best, to_beat
+
+
+# ---- be > 0: Newton's method on the support -----------------------------------------------------
+
+
+_Seed = tuple[float, Array]  # A cost, and the weights in a pool that have it.
+_BY_COST = itemgetter(0)
+_LOOSE = 0.01  # The optimality that is enough while the pool still lacks points.
+_TOO_WIDE = f"Not converged: over {_MAX_POOL} weights are in play. Raise be, or use be = 0"
+_RUNAWAY = "Not converged: the cost falls as weights on nearly dependent points grow and cancel"
+_TWINS = "Not converged: only opposite weights on duplicate points would lower the cost"
+
+
+def _minimise_sparse(begin: Callable[[], _Descent], subspace: _Subspace) -> _Descent:
+    """Descend from a sparse imitation of the dense solution, or from any point that is better."""
+    run = origin = begin()
+    values, targets = subspace.approximate(origin.be)
+    spent = 0
+    for pool, y in _seeds(origin, values, targets[1]) if len(values) else ():
+        latest = _descend(begin(), pool, y)
+        run = latest if latest.log.converged or run is origin else run
+        # Where dependent points leave the cost with no minimum, another basin may have one.
+        spent += int(np.count_nonzero(latest.best[0]))
+        if latest.log.reason not in (_RUNAWAY, _TWINS) or spent > 300:
+            break
+    rival = min([origin.start, *targets.swapaxes(0, 1)[:1].copy()], key=origin.cost)
+    if run is not origin and not run.improves(rival, ties=rival is origin.start):
+        return run
+    support, run = np.flatnonzero(rival[0]), begin()
+    if len(support) <= _MAX_POOL:
+        return _descend(run, _Pool(run, support), rival[0, support])
+    run.offer(rival)
+    run.give_up(_TOO_WIDE)
+    return run
+
+
+def _descend(descent: _Descent, pool: _Pool, y: Array) -> _Descent:
+    """Solve in the pool, and widen it, until no weight outside it wants to enter."""
+    pencil, goal = descent.pencil, descent.options.goal(_STATIONARY)
+    y = _embed(y, pool.members, pencil.N)
+    signs, reason, aim = np.sign(y), _AT_LIMIT, _LOOSE
+    for _ in range(descent.options.Nit):
+        local = y[pool.members], signs[pool.members]
+        reason = pool.settle(*local, aim, descent.options.Nit_inner)
+        y[pool.members], signs[pool.members] = local
+        point = pencil.on_ellipsoid(y)
+        slopes, optimality = descent.slopes(point, signs)
+        urge = np.abs(slopes)
+        excess = np.delete(urge, pool.members).max(initial=0) - 1
+        if excess > goal and reason != _RUNAWAY:
+            wanted = _recruit(signs != 0, urge)
+            reason = _AT_LIMIT if np.count_nonzero(wanted) <= _MAX_POOL else _TOO_WIDE
+            pool = pool.revised(wanted) if reason == _AT_LIMIT else pool
+        elif aim > goal and reason != _RUNAWAY:
+            reason = _AT_LIMIT
+        aim = _LOOSE if excess > 3 * _LOOSE else goal / 4
+        logged = descent.offer(point, final=reason != _AT_LIMIT)
+        if reason != _AT_LIMIT:
+            if logged and optimality <= _STATIONARY:
+                descent.log.close(True, _CONVERGED, optimality)
+                return descent
+            break
+    descent.give_up(_STALLED if reason == _CONVERGED else reason)
+    return descent
+
+
+def _recruit(wanted: Array, urge: Array) -> Array:
+    """Add to the mask of the support the steepest points, and a thinning sample of the rest."""
+    count = min(64 + int(wanted.sum()) // 2, len(urge))
+    if np.count_nonzero(urge[~wanted]) < count:
+        # Banded matrices show no slope beyond the support's edge, so guess by index.
+        index, support = np.arange(len(urge)), wanted.nonzero()[0]
+        nearest = support[np.searchsorted((support[1:] + support[:-1]) / 2, index)]
+        urge = np.where(wanted, -1.0, urge + 1e-6 / (1 + np.abs(index - nearest)))
+    keen = _largest(urge, max(count, int((urge > 1).sum())))
+    # The steepest are often neighbours, which would all do the same job.
+    ranks = np.arange(count) + (len(keen) - count) * (np.arange(count) / count) ** 2
+    wanted[keen[np.argsort(-urge[keen])[ranks.astype(np.intp)]]] = True
+    return wanted
+
+
+def _seeds(descent: _Descent, values: Array, features: Array) -> Iterator[tuple[_Pool, Array]]:
+    """Yield sparse points to descend from, best first. `features` are C times the eigenvectors.
+
+    The cost has many local minima. So imitate each eigenvector that could win, and blends of them,
+    then the best result without each of its largest weights, and settle each roughly in one pool.
+    Narrow supports get more trials: theirs are cheaper, and their minima differ more.
+    """
+    pool, path = _first_pool(descent, values, features)
+    if not path:
+        return
+    lowest, length, features = values[0], norm(features[0]), features.take(pool.members, axis=1)
+    trials = [pool.rough_minimum(path[0][1])]
+
+    def attempt(effort: int, feature: Array, most: int, banned: Any = None) -> None:
+        if sum(np.count_nonzero(y) for _, y in trials) < effort:
+            seeds = pool.pursue(feature, lowest, length, most, banned)
+            trials.extend(pool.rough_minimum(y) for _, y in seeds[:1])
+
+    for value, feature in zip(values[1:3], features[1:3], strict=True):
+        for cos, sin in ((0.0, 1.0), (0.5**0.5, 0.5**0.5), (0.5**0.5, -(0.5**0.5))):
+            if sin**2 * (value - lowest) < 1.5 * (min(trials, key=_BY_COST)[0] - lowest):
+                attempt(100, cos * features[0] + sin * feature, 48)
+    for rank in range(min(3, len(pool.members))):
+        best = min(trials, key=_BY_COST)[1]
+        attempt(40, pool.blocks[0] @ best, 16, np.argsort(-np.abs(best * pool.scale))[rank])
+    for cost, y in sorted(trials, key=_BY_COST) + path[1:]:
+        if cost < math.inf:
+            yield pool, y
+
+
+def _first_pool(descent: _Descent, values: Array, features: Array) -> tuple[_Pool, list[_Seed]]:
+    """Pool the points where the low eigenvectors peak, and imitate the lowest one there."""
+    pencil, rivals = descent.pencil, features[:3][values[:3] - values[0] <= abs(values[0]) / 2]
+    size = 64 + 32 * len(rivals) + 3 * len(descent.normals)
+    heights = np.abs(features[0])
+    share = 1 - heights.mean() / heights.max()  # The flatter the feature, the less its peaks say.
+    while True:
+        pool = _Pool(descent, _shortlist(pencil, rivals, size, share))
+        path = pool.pursue(features[0].take(pool.members), values[0], norm(features[0]), size // 2)
+        still_falling = path and np.count_nonzero(path[0][1]) >= size // 2
+        if not still_falling or size // 2 >= pencil.N or size > 800:
+            return pool, path
+        size, rivals = 2 * size, rivals[:1]
+
+
+class _Pool:
+    """The problem on a subset of the points, held dense: the support and its likely recruits."""
+
+    def __init__(self, descent: _Descent, members: Array, known: Array | None = None) -> None:
+        """`known` holds the blocks of C and D for the first members."""
+        pencil, old = descent.pencil, 0 if known is None else known.shape[1]
+        self.descent, self.be, self.members = descent, descent.be, members
+        self.scale, self.normals = pencil.scale[members], descent.normals.take(members, axis=1)
+        self.blocks = np.empty((2, len(members), len(members)))
+        self.blocks[:, :old, :old] = known
+        self.blocks[:, old:] = pencil.blocks(members[old:], members)
+        self.blocks[:, :old, old:] = self.blocks[:, old:, :old].swapaxes(1, 2)
+        # Past this sum of C_ii y_i^2, half the digits of y'Cy are lost to cancellation.
+        self.limit = pencil.noise**-0.5
+        self.problem = self.blocks, self.normals, self.scale, self.be  # As the kernels take it.
+
+    def revised(self, wanted: Array) -> _Pool:
+        """Return the pool of the points in a mask, reusing the entries held here."""
+        stay, recruits = wanted[self.members].nonzero()[0], wanted.copy()
+        recruits[self.members] = False
+        members = np.concatenate([self.members[stay], recruits.nonzero()[0]])
+        return _Pool(self.descent, members, self.blocks.take(stay, axis=1).take(stay, axis=2))
+
+    def pursue(
+        self, feature: Array, lowest: float, length: Any, most: int, banned: Any = None
+    ) -> list[_Seed]:
+        """Imitate the y that has Cy = feature with 1 to `most` points. Return the best first.
+
+        `lowest` is the lowest eigenvalue, and `length` the norm of its feature over all points.
+        """
+        # In this metric, distance from an eigenvector is the rise in cost. Stiff springs stand in
+        # for the constraints, and outweigh the pull of D along their normals.
+        (C, D), weight, Q = self.blocks, abs(lowest) + self.be, self.normals
+        pull = np.abs((Q @ D * Q).sum(axis=1)) / ((Q * Q).sum(axis=1) ** 2 + 1e-48)
+        springs = np.vstack([Q, feature])
+        stiffness = np.append(25 * weight * length**2 + 4 * pull, weight)
+        metric = D - lowest * C + springs.T * stiffness @ springs
+        if banned is not None:
+            metric[banned, banned] = 0
+        path = np.zeros((min(most, len(C)), len(C)))
+        filled = _pursue(metric, feature, path, np.empty(path.shape), np.zeros(path.shape))
+        seeds, size, point = [], 0, np.empty((3, len(C)))
+        while size < filled:
+            size = min(size + 1 + size // 5, filled)
+            y = path[size - 1]
+            if _restrain(y, self.normals):
+                cost = _evaluate(self.problem, y, point)
+                if C.diagonal() @ y**2 < self.limit:
+                    seeds.append((cost, y))
+        return sorted(seeds, key=_BY_COST)
+
+    def rough_minimum(self, y: Array) -> _Seed:
+        if self.settle(y, np.sign(y), 0.1, self.descent.options.Nit_inner) == _RUNAWAY:
+            return math.inf, y
+        return _evaluate(self.problem, y, np.empty((3, len(y)))), y
+
+    def settle(self, y: Array, signs: Array, goal: float, steps: int) -> str:
+        """Move y in place to a local minimum within the pool, and say how that ended.
+
+        With the signs held, the cost is smooth. A weight whose sign is set may still be zero:
+        like a degenerate basic variable, it pins multipliers that the support leaves open.
+        """
+        point, slopes = np.empty((3, len(y))), np.empty(len(y))
+        rung, idle, record = 0, 0, math.inf
+        for _ in range(steps):
+            cost = _evaluate(self.problem, y, point)
+            optimality = _slopes(point, self.normals, self.scale, signs, self.be, slopes)
+            stationary = _admit(self.blocks[0], y, slopes, signs, goal)
+            if stationary and goal > _STATIONARY:
+                return _CONVERGED
+            free = signs.nonzero()[0]
+            held = signs[free]
+            hessian, frame, gradient, concavity = self._model(point, signs, slopes, free)
+            if not stationary:
+                factor, rung = _convexify(hessian, concavity, rung - 1)
+                held, step = _bounded_newton(factor, frame, gradient, y[free], held)
+            elif (step := _downward_curve(hessian, concavity)) is None:
+                return _CONVERGED if optimality <= goal else _TWINS
+            gain = _advance(self.problem, self.limit, point, (free, held, step), y, signs)
+            if gain < 0:
+                return _RUNAWAY
+            useful = gain > 1e-13 * abs(cost) or optimality < record / 2
+            idle, record = (0, min(record, optimality)) if useful else (idle + 1, record)
+            if idle > 6 + 3 * len(self.normals):
+                return _STALLED
+        return _AT_LIMIT
+
+    def _model(self, point: Array, signs: Array, slopes: Array, free: Array) -> tuple[Any, ...]:
+        k = len(free)
+        model = np.empty((k, k)), np.empty((len(self.normals) + 1, k)), np.empty(k)
+        rank, concavity = _model(self.problem, point, signs, slopes, free, model)
+        return model[0], model[1][:rank], model[2], concavity
+
+
+def _restrain(y: Array, normals: Array) -> bool:
+    """Make y orthogonal to the normals on its own support, and say if anything is left."""
+    if not len(normals):
+        return True
+    mask, before = np.abs(np.sign(y)), np.abs(y).max()
+    _project(y, _basis(normals * mask), mask)
+    y[np.abs(y) < 1e-14 * before] = 0
+    return np.abs(y).max() > 1e-3 * before
+
+
+def _convexify(hessian: Array, concavity: float, lowest_rung: int) -> tuple[Array, int]:
+    """Return the Cholesky factor after the least shift on a ladder that works, and its rung."""
+    diagonal = hessian.reshape(-1)[:: len(hessian) + 1]
+    unshifted = diagonal * (1 + 1e-14)
+    for rung in range(max(lowest_rung, 0), 500):
+        diagonal[:] = unshifted + (concavity * 4.0 ** (rung - 4) if rung else 0.0)
+        if (factor := _cholesky(hessian)) is not None:
+            return factor, rung
+    raise ValueError("C, D and be are too far apart in scale for float64: rescale them")
+
+
+def _bounded_newton(factor: Array, frame: Array, gradient: Array, y: Array, signs: Array) -> Array:
+    """Return the signs of the weights that a Newton step does not stop at zero, and the step."""
+    vectors, corrections = np.empty((5, len(y))), np.empty((len(y) + 1, len(y)))
+    vectors[0], vectors[1], vectors[2], vectors[3], vectors[4] = y, signs, 0, -gradient, 1
+    state = -1, 0
+    while (state := _walk(factor, frame, corrections, vectors, *state))[0] >= 0:
+        pass
+    return vectors[1:3]
+
+
+def _downward_curve(hessian: Array, concavity: float) -> Array | None:
+    """Return a direction of negative curvature, or None at a minimum."""
+    flat = 1e-7 * concavity + 1e-13 * hessian.diagonal().max()
+    if _cholesky(hessian + flat * np.eye(len(hessian))) is not None:
+        return None
+    return np.linalg.eigh(hessian)[1][:, 0].copy()
+
+
+# ---- be = 0: Davidson's method ------------------------------------------------------------------
+
+
+def _minimise_smooth(descent: _Descent, subspace: _Subspace) -> _Descent:
+    options, start = descent.options, descent.start
+    goal, reason, record, idle = options.goal(_EIGENVECTOR), _AT_LIMIT, math.inf, 0
+    for _ in range(options.Nit):
+        vectors, exhausted = subspace.refine(goal / 2, min(options.Nit_inner, 48))
+        if not vectors.size:
+            reason = _UNBOUNDED
+            break
+        point = descent.pencil.on_ellipsoid(vectors[0, 0])
+        optimality = subspace.optimality(point)
+        record, idle = (optimality, 0) if optimality < record else (record, idle + 1)
+        if optimality <= goal or exhausted or (idle > 2 and optimality <= _EIGENVECTOR):
+            reason = _STALLED
+            # A start that is as low is an answer too, even if the eigenvalue is repeated.
+            untouched = descent.best is start and not descent.improves(point)
+            point = start if untouched and subspace.optimality(start) <= goal else point
+        descent.offer(point, final=reason != _AT_LIMIT)
+        if reason != _AT_LIMIT:
+            break
+    optimality = subspace.optimality(descent.best)
+    converged = optimality <= _EIGENVECTOR and reason == _STALLED
+    descent.log.close(converged, _CONVERGED if converged else reason, optimality)
+    return descent
+
+
+_UNBOUNDED = "Not converged: the cost falls without bound where C is singular. Add a ridge to C"
+
+
+class _Subspace:
+    """An admissible search space for the `wanted` lowest eigenvectors, with its products.
+
+    It never starts from the user's vector, which might be another eigenvector.
+    """
+
+    def __init__(self, pencil: _Pencil, wanted: int = 1) -> None:
+        self.pencil, self.wanted = pencil, wanted
+        self.previous = self.latest = np.empty((0, 0))  # The weights of recent Ritz vectors.
+        self.basis, self.normals = np.empty((3, 0, pencil.N)), np.empty((0, pencil.N))
+        self.solve: Callable[[Array], Array] | None = None
+        self.errors: list[float] = []  # Of the lowest vector, since the last factorisation.
+
+    def constrain(self, normals: Array) -> None:
+        self.normals, self.errors = normals, []
+        if self.basis.size:
+            self.basis = _complement(normals @ self.basis[0].T) @ self.basis
+
+    def approximate(self, be: float) -> tuple[Array, Array]:
+        """Return the lowest eigenvalues and vectors, well enough to tell which points matter."""
+        self._seed(rough=True)
+        pencil = self.pencil
+        for _ in range(16):
+            values, vectors = self._ritz(self.wanted + 2)
+            if not len(values):
+                break
+            residuals = self._residuals(vectors[:, : self.wanted])[0]
+            goal = 0.3 * max(be, min(abs(values[0]), pencil.typical - values[0]))
+            if norm(residuals[0]) <= goal * norm(vectors[1, 0]):
+                break
+            # A large dense factor would take more memory than a sparse solution should.
+            may_factor = pencil.factoriser.is_sparse or pencil.N <= 1024
+            if not self._expand(residuals, vectors[:, : self.wanted], values[0], goal * may_factor):
+                break
+        return values, vectors
+
+    def refine(self, goal: float, steps: int) -> tuple[Array, bool]:
+        """Expand until the lowest vector reaches `goal`. Also say if no expansion is left."""
+        self._seed(rough=False)
+        for step in range(steps + 1):
+            values, vectors = self._ritz(self.wanted)
+            residuals, errors = self._residuals(vectors)
+            if step == steps or not len(values) or errors[0] <= goal:
+                break
+            open_, distance = errors > goal, norm(residuals[0]) / norm(vectors[1, 0])
+            aim = distance * goal / errors[0]
+            if not self._expand(residuals[open_], vectors[:, open_], values[0], aim):
+                return vectors, True
+        return vectors, False
+
+    def optimality(self, point: Array) -> float:
+        return self._residuals(point[:, None])[1][0]
+
+    def _residuals(self, vectors: Array) -> tuple[Array, Array]:
+        """Return the projected residuals, and their sizes relative to the terms and to rounding."""
+        pencil, (Y, CY, DY) = self.pencil, vectors
+        DY = DY + pencil.ridge * Y
+        values = (Y * DY).sum(axis=1)
+        residuals = DY - values[:, None] * CY
+        residuals -= residuals @ self.normals.T @ self.normals
+        length_Y, length_CY, length_DY = norm(vectors, axis=2)
+        # Rounding in the eigenvalue alone leaves a residual of this size.
+        size = pencil.size_D + (2 + np.abs(values)) * pencil.size_C
+        rounding = 32 * _EPS * size * length_Y**2 * length_CY
+        terms = length_DY + np.abs(values) * length_CY
+        return residuals, norm(residuals, axis=1) / (terms + rounding / _EIGENVECTOR)
+
+    def _seed(self, rough: bool) -> None:
+        pencil, normals = self.pencil, self.normals
+        if self.basis.size:
+            return
+        if pencil.N - len(normals) <= 64:
+            self.basis = pencil.multiply(_complement(normals))
+        elif rough:
+            # A kernel's eigenvectors are close to those of a sample, which cost no full product.
+            size = min(40 + pencil.N // 100, 256) + 6 * (self.wanted + len(normals))
+            index = _shortlist(pencil, pencil.probe[2:], size, 0.25)
+            Z = _complement(normals.take(index, axis=1))
+            blocks, gram = Z @ pencil.blocks(index, index) @ Z.T, Z * pencil.share_C[index] @ Z.T
+            vectors = pencil.lowest(blocks, gram, 2 * self.wanted + 1)[1] @ Z
+            self.basis = pencil.multiply(_embed(_basis(_unit_rows(vectors)), index, pencil.N))
+        if not self.basis.size:
+            self._extend(base.generic_vectors(self.wanted, pencil.N, seed=1))
+
+    def _expand(self, residuals: Array, vectors: Array, value: float, goal: float) -> bool:
+        """`goal` is for the distance to an eigenvalue. With a goal of 0, never factorise."""
+        pencil, error = self.pencil, float(norm(residuals[0]) / norm(vectors[1, 0]))
+        if self.basis.shape[1] > 6 * self.wanted + 24:
+            # Keeping the previous vectors too preserves the pace of conjugate gradients.
+            size = self.basis.shape[1]
+            previous = np.pad(self.previous, ((0, 0), (0, size)))[:, :size]
+            self._ritz(2 * self.wanted + 8)
+            self.basis = _basis(_unit_rows(np.vstack([self.latest, previous]))) @ self.basis
+        self.errors.append(error)
+        if goal and self._is_slow(goal):
+            # A dense factorisation is dear, so the first keeps well clear of failing.
+            cautious = not self.solve and not pencil.factoriser.is_sparse
+            self.solve = pencil.preconditioner(value, max(error, abs(value) * cautious))
+            self.errors = []
+        if self.solve:
+            # Precondition within the constraints, or the step would be lost to the projection.
+            solved = self.solve(np.vstack([residuals, self.normals]))
+            residuals, pulls = solved[: len(residuals)], solved[len(residuals) :]
+            residuals -= residuals @ self.normals.T @ np.linalg.pinv(pulls @ self.normals.T) @ pulls
+        elif value < 0 and not pencil.factoriser.is_sparse:
+            # Kernel PCA ends with w = a * Cw + b. The misfit is its residual, preconditioned free.
+            pair = vectors[0] * pencil.scale, vectors[1] / pencil.scale
+            w, Cw = (V - V.mean(axis=1, keepdims=True) for V in pair)
+            misfits = w - (w * _unit_rows(Cw)).sum(axis=1, keepdims=True) * _unit_rows(Cw)
+            residuals = np.vstack([residuals, misfits / pencil.scale])
+        return self._extend(residuals)
+
+    def _is_slow(self, goal: float) -> bool:
+        """Whether reaching the goal at the recent rate would cost more than a factorisation."""
+        if len(self.errors) < 5:
+            return False
+        rate = math.log(min(self.errors[:-3]) / min(self.errors)) / 3
+        return math.log(self.errors[-1] / goal) > self.pencil.factoriser.cost * max(rate, 1e-3)
+
+    def _extend(self, vectors: Array) -> bool:
+        rows = np.vstack([self.normals, self.basis[0], _unit_rows(vectors)])
+        old = len(rows) - len(vectors)
+        new = rows[old : _orthonormalise(rows, old, np.ones(self.pencil.N), _DEPENDENT)]
+        self.basis = np.concatenate([self.basis, self.pencil.multiply(new)], axis=1)
+        return len(new) > 0
+
+    def _ritz(self, count: int) -> tuple[Array, Array]:
+        V, pencil, self.previous = self.basis[0], self.pencil, self.latest[: self.wanted]
+        values, self.latest = pencil.lowest(self.basis[1:] @ V.T, V * pencil.share_C @ V.T, count)
+        return values, self.latest @ self.basis
+
+
+def _shortlist(pencil: _Pencil, features: Array, size: int, share: float) -> Array:
+    """Return about `size` points: a `share` where the features peak, the rest from all over."""
+    if size >= pencil.N:
+        return np.arange(pencil.N)
+    heights = np.abs(features) / np.sqrt(np.maximum(pencil.share_C, 1e-300))
+    peaks = [_largest(height, int(share * size / len(heights)) + 1) for height in heights]
+    # Golden-ratio steps are even, and do not resonate with periodic data.
+    spread = np.arange(int((1 - share) * size)) * 0.6180339887498949 % 1 * pencil.N
+    return np.unique(np.concatenate([*peaks, spread.astype(np.intp)]))
+
+
+# ---- The log ------------------------------------------------------------------------------------
+
+
+class _Log:
+    """The accepted points of one run, in the caller's units, and how it ended."""
+
+    def __init__(self, w: Array, cost: float, options: _Options) -> None:
+        self.points, self.costs, self.verbose = [w], [cost], options.verbose
+
+    def add(self, w: Array, cost: float, may_rise: bool = False) -> None:
+        # Solvers hand over no worse point, so a rise can only be rounding in the rescaling.
+        self.costs.append(cost if may_rise else min(cost, self.costs[-1]))
+        self.points.append(w)
+        if self.verbose:
+            print(f"{len(self.costs) - 1:5d}  {self.summary()}", flush=True)
+
+    def summary(self) -> str:
+        return f"cost {self.costs[-1]:.10g}, {np.count_nonzero(self.points[-1])} non-zeros"
+
+    def close(self, converged: bool, reason: str, optimality: float) -> None:
+        self.converged, self.reason, self.optimality = bool(converged), reason, float(optimality)
+        self.message = f"{reason} (optimality {optimality:.1e})."
+
+
+_AT_LIMIT = "Not converged: reached the iteration limit Nit"
+_STALLED = "Not converged: stalled, with no lower point that rounding can tell apart"
+_CONVERGED = "Converged to a stationary point"
+
+
+class _Descent:
+    """One run of the default method on the built-in cost, in the pencil's units."""
+
+    def __init__(self, ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options) -> None:
+        self.pencil, self.start, self.options = ellipsoid.pencil, start, options
+        self.normals: Array = ellipsoid.normals
+        self.be = be
+        self.best, self.lowest = start, self.cost(start)
+        self.log = _Log(start[0] * self.pencil.scale, self.lowest * self.pencil.unit, options)
+
+    def cost(self, point: Array) -> float:
+        w = point[0] * self.pencil.scale
+        return base.cost_and_gradient(w, point[2] / self.pencil.scale, self.be, np.empty(len(w)))
+
+    def slopes(self, point: Array, signs: Array) -> tuple[Array, float]:
+        slopes = np.empty(len(signs))
+        return slopes, _slopes(point, self.normals, self.pencil.scale, signs, self.be, slopes)
+
+    def improves(self, point: Array, ties: bool = False) -> bool:
+        rounding = 1e-12 * abs(self.lowest) + self.pencil.ridge * (point[0] @ point[0])
+        return self.cost(point) < self.lowest + (rounding if ties else -rounding)
+
+    def offer(self, point: Array, final: bool = False) -> bool:
+        """Log a point if it is better, or if it is final and as good."""
+        accepted = self.improves(point, ties=final)
+        if accepted and point is not self.best:
+            self._accept(point)
+        return accepted
+
+    def give_up(self, reason: str) -> None:
+        self.log.close(False, reason, self.slopes(self.best, np.sign(self.best[0]))[1])
+
+    def _accept(self, point: Array) -> None:
+        self.best, self.lowest = point, self.cost(point)
+        # The cost is even: take the side that the start is on, so that -w gives minus the answer.
+        y, start = point[0], self.start[0]
+        side = y @ self.start[1]
+        if abs(side) < 1e-9:
+            side = y[np.abs(y).argmax()] * start[np.abs(start).argmax()]
+        w = y * self.pencil.scale * math.copysign(1, side) + 0.0
+        self.log.add(w, self.lowest * self.pencil.unit)
+
+
+# ---- Geometry -----------------------------------------------------------------------------------
+
+
+class _NoAdmissiblePoint(ValueError):
+    pass
+
+
+class _Ellipsoid:
+    """The admissible set. `normals` is an orthonormal basis of CW, in the pencil's units."""
+
+    def __init__(self, pencil: _Pencil, W: Array, plain_normals: Array | None = None) -> None:
+        self.pencil, self.W = pencil, W
+        if plain_normals is None:
+            # Judge dependence in the scale of C alone, which is the scale of the rounding in CW.
+            root = np.sqrt(pencil.share_C)
+            lengths = np.maximum(norm(W[0] * root, axis=1, keepdims=True), 1e-300)
+            independent = _basis(W[1] / lengths / np.maximum(root, 1e-150), 1e-13 * pencil.size_C)
+            plain_normals = independent * root / pencil.scale
+        else:
+            plain_normals = _basis(plain_normals)
+        self.plain_normals = _basis(_unit_rows(plain_normals), 0.0)  # In the caller's units.
+        self.normals = _basis(_unit_rows(plain_normals * pencil.scale), 0.0)
+
+    def enter(self, start: Array) -> Array:
+        """Remove the C-projection on W from a start, and scale it on to the ellipsoid."""
+        if (point := self._admissible(start)) is not None:
+            return point
+        if self._admissible(self.pencil.probe) is None:
+            raise _NoAdmissiblePoint("W leaves no admissible point: it spans the whole range of C")
+        raise _NoAdmissiblePoint(
+            "w lies in the span of W, or in the null space of C: start from another vector"
+        )
+
+    def drop(self, w: Array, keep: Array) -> Array | None:
+        """Restore orthogonality on the kept weights. Return None if nothing admissible is left."""
+        w = w * keep
+        _project(w, _basis(self.plain_normals * keep), keep)
+        return w if w @ self.pencil.C.times(w[None])[0] > 1e-12 else None
+
+    def _admissible(self, start: Array) -> Array | None:
+        pencil, W, point = self.pencil, self.W, start.copy()
+        if len(self.normals):
+            point -= np.linalg.lstsq(W[0] @ W[1].T, W[1] @ start[0], rcond=1e-14)[0] @ W
+            y = point[0].copy()
+            _project(y, self.normals, np.ones(pencil.N))
+            if pencil.share_C @ y**2 <= 1e-22 * (pencil.share_C @ start[0] ** 2):
+                return None
+            if norm(y - point[0]) + 1e-15 * norm(start[0]) > 1e-13 * norm(y):
+                point = pencil.multiply(y[None])[:, 0]  # Cancellation spoilt the products.
+        length = pencil.length(point[0], point[1], pencil.share_C)
+        return point / length if length else None
+
+
+class _Pencil:
+    """C and D, checked, and scaled so that no solver sees the caller's units.
+
+    Weights are ``w = scale * y`` and costs are multiples of `unit`. For y, the diagonals of C and
+    |D| sum to one. A point is the three rows y, Cy and Dy; m points have the shape (3, m, N).
+    """
+
+    def __init__(self, C: Any, D: Any, starts: Array, cost: _Cost | None = None) -> None:
+        self.N, self.cost = starts.shape[1], cost
+        if cost:  # D belongs to the user's function, and may be anything.
+            D = scipy.sparse.csr_array((self.N, self.N))
+        self.C, self.D = (
+            A if isinstance(A, base.Matrix) else base.as_matrix(A, name, self.N)
+            for A, name in ((C, "C"), (D, "D"))
+        )
+        self.factoriser = base.Factoriser(self.C, self.D)
+        self._equilibrate()
+        self._scan(starts)
+        # Rounding is about `noise` times the length of a row. Data that came through float32
+        # raise it to `rounding`, but only once C proves to be singular at that level.
+        self.noise = 32 * _EPS
+        self.rounding = 2.0**-21 if self.C.is_single or self.D.is_single else self.noise
+        self.shift = 2.0  # Grows until D + shift * C is positive definite.
+
+    def _equilibrate(self) -> None:
+        c, d = self.C.diagonal, self.D.diagonal
+        base.require_finite(c, "C")
+        base.require_finite(d, "D")
+        self.slack = (1e-6 if self.C.is_single else 1e-10) * c.max()
+        if c.min() < -self.slack or c.max() < 0:
+            raise self._not_definite(f"its diagonal entry {c.argmin()} is negative")
+        self.diagonal_C = c = np.maximum(c, 0)
+        quotients = d[c > 0] / c[c > 0]
+        quotients = quotients[quotients != 0]
+        self.unit = 1.0
+        if len(quotients):
+            middle = np.partition(np.abs(quotients), len(quotients) // 2)[len(quotients) // 2]
+            self.unit = float(max(abs(quotients.min()), 1e-8 * middle))
+        total = c + np.abs(d) / self.unit
+        total[total == 0] = total.max() or 1.0
+        self.scale, self.share_C = total**-0.5, c / total
+
+    def _scan(self, starts: Array) -> None:
+        """Check every entry, in the pass that multiplies a generic probe and the starts."""
+        X = np.vstack([base.generic_vectors(1, self.N) * self.scale, starts])
+        CX, exceeded = self.C.scan(X, self.scale, np.sqrt(self.diagonal_C * 1.0001 + self.slack))
+        DX, _ = self.D.scan(X, self.scale)
+        if self.C.asymmetry > 1e-5:
+            raise self._not_definite("it differs from its transpose by more than rounding")
+        if exceeded:
+            raise self._not_definite("one of its 2 x 2 minors is negative")
+        if not self.diagonal_C.any():
+            raise ValueError("C is zero, so no admissible point has w'Cw = 1")
+        points = np.array([X / self.scale, CX * self.scale, DX * self.scale])
+        length_y, length_C, length_D = norm(points[:, 0], axis=1)
+        if not self.D.diagonal[self.diagonal_C > 0].any() and not self.D.diagonal.any():
+            self.unit = float(length_D / length_C) or 1.0
+        points[2] /= self.unit
+        self.probe, self.starts = points[:, 0], points[:, 1:]
+        self.size_C = max(1.0, length_C / length_y)
+        self.size_D = max(1.0, length_D / length_y / self.unit)
+        y, Cy, Dy = self.probe
+        self.typical = y @ Dy / max(y @ Cy, 1e-30)
+
+    def _not_definite(self, cause: str) -> ValueError:
+        swap = ". Are C and D swapped? C comes first: swap them if so"
+        hint = swap if self.D.diagonal.min() >= 0 and self.D.diagonal.any() else ""
+        return ValueError(f"C must be symmetric and positive semidefinite, but {cause}{hint}")
+
+    # Products and entries.
+
+    def multiply(self, Y: Array) -> Array:
+        """Return the rows of Y as points."""
+        points = np.empty((3, *Y.shape))
+        if len(Y):
+            X = np.multiply(Y, self.scale, order="C")
+            points[0], points[1] = Y, self.C.times(X) * self.scale
+            points[2] = self.D.times(X) * (self.scale / self.unit)
+        return points
+
+    def on_ellipsoid(self, y: Array) -> Array:
+        point = self.multiply(y[None])[:, 0]
+        return point / math.sqrt(point[0] @ point[1])
+
+    def length(self, y: Array, Cy: Array, diagonal: Array) -> float:
+        """Return the C-norm, or 0 if it is rounding noise. Refuse clearly negative curvature."""
+        square, magnitude = y @ Cy, (y * y) @ diagonal * self.size_C
+        if square < -1e-4 * magnitude:
+            raise self._not_definite("w'Cw is negative for some w")
+        return math.sqrt(square) if square > 10 * self.noise * magnitude else 0.0
+
+    def blocks(self, rows: Array, columns: Array) -> Array:
+        return self._scaled([A.block(rows, columns) for A in (self.C, self.D)], rows, columns)
+
+    def rows(self, index: Array) -> Array:
+        return self._scaled([A.rows(index) for A in (self.C, self.D)], index, slice(None))
+
+    def _scaled(self, pair: list[Array], rows: Array, columns: Array | slice) -> Array:
+        blocks = np.array(pair)
+        blocks *= self.scale[rows, None] * self.scale[columns]
+        blocks[1] /= self.unit
+        return blocks
+
+    def exact_diagonals(self) -> Array:
+        return (
+            np.array([self.C.exact_diagonal(), self.D.exact_diagonal() / self.unit]) * self.scale**2
+        )
+
+    def restrict(self, index: Array, starts: Array | None = None) -> _Pencil:
+        starts = np.empty((0, len(index))) if starts is None else starts
+        smaller = _Pencil(self.C.restrict(index), self.D.restrict(index), starts)
+        smaller.rounding = self.rounding
+        return smaller
+
+    # Eigenproblems.
+
+    @property
+    def ridge(self) -> float:
+        """A bound on the rounding in the cost. Charging for it keeps solvers out of the noise."""
+        return self.noise * (self.size_D + self.shift * self.size_C)
+
+    def lowest(self, blocks: Array, gram: Array, count: int) -> tuple[Array, Array]:
+        """Return the lowest eigenvalues and vectors of C and D in an orthonormal basis.
+
+        `gram` is the diagonal of C in that basis. Solving the inverse problem lets C be singular.
+        Vectors whose C-norm is noise are left out, and all are if the cost is unbounded.
+        """
+        C, D = blocks
+        if _cholesky(C - self.rounding * self.size_C * gram) is None:
+            values, vectors = np.linalg.eigh(C)
+            least, magnitude = vectors[:, 0], vectors[:, 0] @ gram @ vectors[:, 0] + 1e-6
+            self.length(least, values[0] * least, np.full(len(C), magnitude))
+            self.noise = max(self.noise, self.rounding, -4 * values[0] / self.size_C)
+        while (factor := _cholesky(D + self.shift * C + self.ridge * np.eye(len(C)))) is None:
+            self.shift *= 4
+        whiten, count = _invert(factor), min(count, len(C))
+        top = {"range": "I", "il": len(C) - count + 1, "iu": len(C)}
+        inverses, vectors = scipy.linalg.lapack.dsyevx(whiten @ C @ whiten.T, **top)[:2]
+        inverses, vectors = inverses[:count][::-1], vectors.T[:count][::-1] @ whiten
+        noise = 100 * self.noise * self.size_C * (vectors @ gram * vectors).sum(axis=1)
+        bounded = self.shift * self.noise < 0.01 * self.size_D
+        sound = np.logical_and.accumulate(inverses > np.maximum(noise, 1e-300)) & bounded
+        return 1 / inverses[sound] - self.shift, vectors[sound] / np.sqrt(inverses[sound, None])
+
+    def preconditioner(self, value: float, distance: float) -> Callable[[Array], Array] | None:
+        """Return a solver for D - sigma * C, with sigma just below the lowest eigenvalue."""
+        for sigma in value - max(distance, self.ridge) * 8.0 ** np.arange(24):
+            ridge = (self.ridge + self.noise * self.size_C * abs(sigma)) / self.scale**2
+            if solve := self.factoriser.solver(sigma * self.unit, ridge * self.unit):
+                return lambda Y: solve(Y / self.scale) / self.scale
+        return None
+
+
+def _cholesky(A: Array) -> Array | None:
+    """Return the lower factor in C order, or None if A is not positive definite."""
+    # SciPy's call is the quicker. On large input it would wake a second pool of BLAS threads.
+    if len(A) < 100:
+        factor, failed = scipy.linalg.lapack.dpotrf(A.T)
+        return None if failed else factor.T
+    try:
+        return np.linalg.cholesky(A)
+    except LinAlgError:
+        return None
+
+
+def _invert(factor: Array) -> Array:
+    return scipy.linalg.lapack.dtrtri(factor.T)[0].T if len(factor) else factor
+
+
+def _unit_rows(rows: Array) -> Array:
+    return rows / np.maximum(norm(rows, axis=1, keepdims=True), 1e-300)
+
+
+def _basis(rows: Array, floor: float = _DEPENDENT) -> Array:
+    """Orthonormalise rows in order, leaving out those with no more than `floor` to add."""
+    rows = rows.copy()
+    return rows[: _orthonormalise(rows, 0, np.ones(rows.shape[1]), floor)]
+
+
+def _complement(rows: Array) -> Array:
+    """Return an orthonormal basis of all that is orthogonal to rows no longer than one."""
+    if not len(rows):
+        return np.eye(rows.shape[1])
+    rows = _basis(rows)
+    return np.linalg.qr(rows.T, mode="complete")[0].T[len(rows) :]
+
+
+def _embed(values: Array, index: Array, N: int) -> Array:
+    full = np.zeros((*values.shape[:-1], N))
+    full[..., index] = values
+    return full
+
+
+def _largest(values: Array, count: int) -> Array:
+    return np.argpartition(values, -count)[-count:]
 
 
 # ---- Options and input checks -------------------------------------------------------------------
@@ -448,1030 +1439,6 @@ def _user_cost(errfun: Any, shape: tuple[int, ...], D: Any, be: float) -> _Cost:
     return cost
 
 
-# ---- The log ------------------------------------------------------------------------------------
-
-
-class _Log:
-    """The accepted points of one run, in the caller's units, and how it ended."""
-
-    def __init__(self, w: Array, cost: float, options: _Options) -> None:
-        self.points, self.costs, self.verbose = [w], [cost], options.verbose
-
-    def add(self, w: Array, cost: float, may_rise: bool = False) -> None:
-        # Solvers hand over no worse point, so a rise can only be rounding in the rescaling.
-        self.costs.append(cost if may_rise else min(cost, self.costs[-1]))
-        self.points.append(w)
-        if self.verbose:
-            print(f"{len(self.costs) - 1:5d}  {self.summary()}", flush=True)
-
-    def summary(self) -> str:
-        return f"cost {self.costs[-1]:.10g}, {np.count_nonzero(self.points[-1])} non-zeros"
-
-    def close(self, converged: bool, reason: str, optimality: float) -> None:
-        self.converged, self.reason, self.optimality = bool(converged), reason, float(optimality)
-        self.message = f"{reason} (optimality {optimality:.1e})."
-
-
-_AT_LIMIT = "Not converged: reached the iteration limit Nit"
-_STALLED = "Not converged: stalled, with no lower point that rounding can tell apart"
-_CONVERGED = "Converged to a stationary point"
-
-
-class _Descent:
-    """One run of the default method on the built-in cost, in the pencil's units."""
-
-    def __init__(self, ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options) -> None:
-        self.pencil, self.normals = ellipsoid.pencil, ellipsoid.normals
-        self.start, self.be, self.options = start, be, options
-        self.best, self.lowest = start, self.cost(start)
-        self.log = _Log(start[0] * self.pencil.scale, self.lowest * self.pencil.unit, options)
-
-    def cost(self, point: Array) -> float:
-        w = point[0] * self.pencil.scale
-        return base.cost_and_gradient(w, point[2] / self.pencil.scale, self.be, np.empty(len(w)))
-
-    def slopes(self, point: Array, signs: Array) -> tuple[Array, float]:
-        slopes = np.empty(len(signs))
-        return slopes, _slopes(point, self.normals, self.pencil.scale, signs, self.be, slopes)
-
-    def improves(self, point: Array, ties: bool = False) -> bool:
-        rounding = 1e-12 * abs(self.lowest) + self.pencil.ridge * (point[0] @ point[0])
-        return self.cost(point) < self.lowest + (rounding if ties else -rounding)
-
-    def offer(self, point: Array, final: bool = False) -> bool:
-        """Log a point if it is better, or if it is final and as good."""
-        accepted = self.improves(point, ties=final)
-        if accepted and point is not self.best:
-            self._accept(point)
-        return accepted
-
-    def give_up(self, reason: str) -> None:
-        self.log.close(False, reason, self.slopes(self.best, np.sign(self.best[0]))[1])
-
-    def _accept(self, point: Array) -> None:
-        self.best, self.lowest = point, self.cost(point)
-        # The cost is even: take the side that the start is on, so that -w gives minus the answer.
-        y, start = point[0], self.start[0]
-        side = y @ self.start[1]
-        if abs(side) < 1e-9:
-            side = y[np.abs(y).argmax()] * start[np.abs(start).argmax()]
-        w = y * self.pencil.scale * math.copysign(1, side) + 0.0
-        self.log.add(w, self.lowest * self.pencil.unit)
-
-
-# ---- Conjugate gradients on the ellipsoid -------------------------------------------------------
-
-_Cost = Callable[[Array], tuple[float, Array]]
-
-
-class _Walker:
-    """The state of the conjugate-gradient iteration. It follows matlab_reference/hecgd.m.
-
-    `point` holds w, Cw and Dw in the caller's units, carried along to save products.
-    """
-
-    def __init__(self, ellipsoid: _Ellipsoid, start: Array, be: float) -> None:
-        self.ellipsoid, self.pencil, self.be = ellipsoid, ellipsoid.pencil, be
-        pencil, N = self.pencil, self.pencil.N
-        self.point = start * np.array([pencil.scale, 1 / pencil.scale, pencil.unit / pencil.scale])
-        self.free = np.ones(N)
-        self.frame = np.vstack([ellipsoid.plain_normals, self.free])  # The last row is for Cw.
-        self.G, self.gradient, self.direction = np.empty(N), np.zeros(N), np.zeros(N)
-        self.tangent = np.zeros((3, N))
-        self.evaluate()
-
-    def evaluate(self) -> None:
-        if self.pencil.cost:
-            self.E, self.G = self.pencil.cost(self.point[0])
-        else:
-            self.E = base.cost_and_gradient(self.point[0], self.point[2], self.be, self.G)
-
-    def place(self, w: Array) -> None:
-        """Move to w with fresh products, and undo any drift off the constraints."""
-        self.point[0] = w
-        _project(self.point[0], self.frame[:-1], self.free)
-        self._multiply(self.point)
-        self.point /= math.sqrt(self.point[0] @ self.point[1])
-        self.evaluate()
-
-    def turn(self, restart: bool) -> float:
-        """Choose the next direction, and return the length of the projected gradient."""
-        vectors = self.point, self.G, self.gradient, self.direction
-        return _conjugate(*vectors, self.frame, self.free, restart)
-
-    def step(self, reach: float, scan: int, budget: int) -> float | None:
-        """Minimise on the ellipse and return the angle, or None if the direction spans none."""
-        tangent, cost = self.tangent, self.pencil.cost
-        tangent[0] = self.direction
-        self._multiply(tangent)
-        length = self.pencil.length(tangent[0], tangent[1], self.pencil.diagonal_C)
-        if not length:
-            return None
-        tangent /= length
-        start = self.E, self.G @ tangent[0], reach, scan, budget
-        if cost:
-            angle = _line_search.py_func(self._user_cost_along, *start)
-        else:
-            angle = _line_search((self.point, tangent, self.be), *start)
-        _rotate(self.point, tangent, angle, length, self.direction)
-        self.evaluate()
-        return angle
-
-    def reduce(self, threshold: float) -> bool:
-        keep = self.free * (np.abs(self.point[0]) >= threshold)
-        if np.count_nonzero(keep) == np.count_nonzero(self.free):
-            return False
-        w = self.ellipsoid.drop(self.point[0], keep)
-        if w is not None:
-            self.free = keep
-            self.frame = np.vstack([_basis(self.ellipsoid.plain_normals * keep), keep])
-            self.place(w)
-        return w is not None
-
-    def _user_cost_along(self, angle: float) -> tuple[float, float]:
-        assert self.pencil.cost
-        w, u, cos, sin = self.point[0], self.tangent[0], math.cos(angle), math.sin(angle)
-        E, G = self.pencil.cost(cos * w + sin * u)
-        return E, G @ (cos * u - sin * w)
-
-    def _multiply(self, point: Array) -> None:
-        point[1] = self.pencil.C.times(point[:1])
-        if not self.pencil.cost:
-            point[2] = self.pencil.D.times(point[:1])
-
-
-def _conjugate_gradients(ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options) -> _Log:
-    walker = _Walker(ellipsoid, start, be)
-    log = _Log(walker.point[0].copy(), walker.E, options)
-    (_iterate_classic if options.method == "classic" else _iterate_to_rest)(walker, options, log)
-    return log
-
-
-def _iterate_classic(walker: _Walker, options: _Options, log: _Log) -> None:
-    converged, reason = False, _AT_LIMIT
-    for iteration in range(options.Nit):
-        if not walker.turn(options.restarts(iteration)):
-            converged, reason = True, "Stopped where the projected gradient is zero"
-            break
-        if walker.step(options.eighth, 7, options.Nit_inner) is None:
-            reason = _STALLED
-            break
-        dropped = options.reduction and walker.reduce(options.tol[2])
-        if iteration % 50 == 49:
-            walker.place(walker.point[0])
-        log.add(walker.point[0].copy(), walker.E, dropped)
-        settled = abs(log.costs[-1] - log.costs[-2]) < options.tol[1]
-        if settled and np.abs(log.points[-1] - log.points[-2]).max() < options.tol[0]:
-            converged, reason = True, "Stopped because the changes fell below tol"
-            break
-    walker.place(walker.point[0])
-    if walker.be and not walker.pencil.cost:
-        point, slopes = walker.point, np.empty(walker.pencil.N)
-        normals, ones = walker.ellipsoid.plain_normals, np.ones(walker.pencil.N)
-        optimality = _slopes(point, normals, ones, np.sign(point[0]), walker.be, slopes)
-    else:
-        optimality = walker.turn(True) / (norm(walker.G) or 1.0)
-    log.close(converged, reason, optimality)
-
-
-def _iterate_to_rest(walker: _Walker, options: _Options, log: _Log) -> None:
-    """Run the same iteration on a user's cost, and stop on the projected gradient instead."""
-    floor = 0.01 * norm(walker.G) or 1.0  # For costs whose whole gradient vanishes.
-    goal, reason, angle = options.goal(_STATIONARY), _AT_LIMIT, 0.0
-    for iteration in range(options.Nit):
-        restart = not angle or options.restarts(iteration)
-        if walker.turn(restart) <= goal * max(norm(walker.G), floor):
-            if iteration or not _leave_saddle(walker, options, log):
-                break
-            continue
-        # Every evaluation is the user's, so look round the whole ellipse only when at a loss.
-        reach, scan = (min(abs(angle), options.eighth), 0) if angle else (options.eighth, 7)
-        angle = walker.step(reach, scan, options.Nit_inner) or 0.0
-        dropped = options.reduction and walker.reduce(options.tol[2])
-        if iteration % 50 == 49:
-            walker.place(walker.point[0])
-        if angle or dropped:
-            log.add(walker.point[0].copy(), walker.E, dropped)
-        elif restart:
-            reason = _STALLED
-            break
-    walker.place(log.points[-1])
-    optimality = walker.turn(True) / max(norm(walker.G), floor)
-    log.close(
-        optimality <= _STATIONARY, _CONVERGED if optimality <= _STATIONARY else reason, optimality
-    )
-
-
-def _leave_saddle(walker: _Walker, options: _Options, log: _Log) -> bool:
-    """From a stationary start, descend from a point beside it until the cost is lower."""
-    w, lowest = walker.point[0].copy(), walker.E
-    nudge = base.generic_vectors(1, len(w))[0]
-    walker.place(w + math.copysign(0.01 * norm(w) / norm(nudge), w @ nudge) * nudge)
-    for iteration in range(options.Nit):
-        if not walker.turn(iteration == 0) or not walker.step(math.pi / 8, 0, options.Nit_inner):
-            break
-        if walker.E < lowest - 1e-9 * abs(lowest):
-            log.add(walker.point[0].copy(), walker.E)
-            return True
-    return False
-
-
-# ---- A shared support on a budget ---------------------------------------------------------------
-
-
-def _choose_support(pencil: _Pencil, count: int, budget: int) -> Array:
-    """Choose points for the sum of the `count` lowest eigenvalues: grow, then exchange."""
-    if not (pencil.C.knows_diagonal and pencil.D.knows_diagonal) and pencil.N > 4096:
-        # Scoring needs the diagonals, which would cost a product for each point.
-        features = _Subspace(pencil, count).approximate(0.0)[1][1, :count]
-        index = _shortlist(pencil, features, max(1024, 2 * budget), 0.5)
-        return index[_choose_support(pencil.restrict(index), count, budget)]
-    c, d = diagonals = pencil.exact_diagonals()
-    alone = np.divide(d, c, out=np.full(pencil.N, math.inf), where=c > 1e-9 * c.max() * (d <= 0))
-    firsts = np.flatnonzero(alone <= alone.min() + 1e-12 * abs(alone.min()))
-    if len(firsts) > 1:
-        # In correlation matrices and CCA all points tie, so also begin where eigenvectors peak.
-        heights = np.abs(_Subspace(pencil).approximate(0.0)[1][1]) / np.sqrt(c + 1e-300)
-        firsts = np.unique([firsts[0], *(heights * (alone < math.inf)).argmax(axis=1)])
-    selections = (_Selection(pencil, diagonals, count, budget, first) for first in firsts)
-    best = min(selections, key=lambda selection: (-min(selection.size, count), selection.total))
-    return np.sort(best.points[: best.size])
-
-
-class _Selection:
-    """A support, with its rows of C and D, that can score every other point as an addition."""
-
-    def __init__(self, pencil: _Pencil, diagonals: Array, count: int, budget: int, first: int):
-        self.pencil, self.count, self.size = pencil, count, 1
-        self.points, self.rows = np.zeros(budget, np.intp), np.empty((2, budget, pencil.N))
-        self.ridges = pencil.rounding * np.array([pencil.size_C, pencil.size_D])
-        self.diagonals = diagonals + self.ridges[:, None]
-        self._put(0, first, diagonals[1, first] / diagonals[0, first])
-        while self.size < budget and (best := self._best_addition(self.size, math.inf))[0] >= 0:
-            self._put(self.size, *best)
-            self.size += 1
-        self._exchange()
-
-    def _exchange(self) -> None:
-        """Offer each place in turn to the best outsider, until a whole round changes nothing."""
-        last, unchanged = self.size - 1, 1
-        for turn in range(4 * self.size):
-            if unchanged >= self.size:
-                return
-            swap = [turn % last, last]
-            self.points[swap], self.rows[:, swap] = (
-                self.points[swap[::-1]],
-                self.rows[:, swap[::-1]],
-            )
-            point, total = self._best_addition(last, self.total - 1e-11 * abs(self.total))
-            unchanged += 1
-            if point not in (-1, self.points[last]):
-                self._put(last, point, total)
-                unchanged = 1
-
-    def _put(self, place: int, point: int, total: float) -> None:
-        self.points[place], self.total = point, total
-        self.rows[:, place] = self.pencil.rows(self.points[place : place + 1])[:, 0]
-        self.rows[:, place, point] += self.ridges
-
-    def _best_addition(self, size: int, to_beat: float) -> tuple[int, float]:
-        """Return the point that best joins the first `size`, and the sum of eigenvalues then.
-
-        In the support's eigenvectors, a new point borders a diagonal matrix. A cheap bound on
-        each point's sum leaves few of those arrow matrices to solve. Return -1 if none is better.
-        """
-        rows = self.rows[:, :size]
-        C, D = rows[:, :, self.points[:size]]
-        whiten = _invert(np.linalg.cholesky(C))
-        values, vectors = np.linalg.eigh(whiten @ D @ whiten.T)
-        borders, corners, bounds = vectors.T @ whiten @ rows, *np.empty((2, self.pencil.N))
-        floor = 10 * self.ridges[0]
-        _border(borders, values, self.diagonals, floor, self.count, corners, bounds)
-        bounds[self.points[:size]] = math.inf
-        best, arrow = -1, np.diag(np.append(values, 0.0))
-        while bounds[point := int(bounds.argmin())] < to_beat:
-            arrow[size, :size], arrow[size, size] = borders[1, :, point], corners[point]
-            total = np.linalg.eigvalsh(arrow)[: self.count].sum()
-            if total < to_beat:
-                best, to_beat = point, total
-            bounds[point] = math.inf
-            if total <= bounds.min() + 1e-13 * abs(total):  # Ties would otherwise all be solved.
-                break
-        return best, to_beat
-
-
-# ---- be > 0: Newton's method on the support -----------------------------------------------------
-
-
-_Seed = tuple[float, Array]  # A cost, and the weights in a pool that have it.
-_BY_COST = itemgetter(0)
-_LOOSE = 0.01  # The optimality that is enough while the pool still lacks points.
-_TOO_WIDE = f"Not converged: over {_MAX_POOL} weights are in play. Raise be, or use be = 0"
-_RUNAWAY = "Not converged: the cost falls as weights on nearly dependent points grow and cancel"
-_TWINS = "Not converged: only opposite weights on duplicate points would lower the cost"
-
-
-def _minimise_sparse(begin: Callable[[], _Descent], subspace: _Subspace) -> _Descent:
-    """Descend from a sparse imitation of the dense solution, or from any point that is better."""
-    run = origin = begin()
-    values, targets = subspace.approximate(origin.be)
-    spent = 0
-    for pool, y in _seeds(origin, values, targets[1]) if len(values) else ():
-        latest = _descend(begin(), pool, y)
-        run = latest if latest.log.converged or run is origin else run
-        # Where dependent points leave the cost with no minimum, another basin may have one.
-        spent += np.count_nonzero(latest.best[0])
-        if latest.log.reason not in (_RUNAWAY, _TWINS) or spent > 300:
-            break
-    rival = min([origin.start, *targets.swapaxes(0, 1)[:1].copy()], key=origin.cost)
-    if run is not origin and not run.improves(rival, ties=rival is origin.start):
-        return run
-    support, run = np.flatnonzero(rival[0]), begin()
-    if len(support) <= _MAX_POOL:
-        return _descend(run, _Pool(run, support), rival[0, support])
-    run.offer(rival)
-    run.give_up(_TOO_WIDE)
-    return run
-
-
-def _descend(descent: _Descent, pool: _Pool, y: Array) -> _Descent:
-    """Solve in the pool, and widen it, until no weight outside it wants to enter."""
-    pencil, goal = descent.pencil, descent.options.goal(_STATIONARY)
-    y = _embed(y, pool.members, pencil.N)
-    signs, reason, aim = np.sign(y), _AT_LIMIT, _LOOSE
-    for _ in range(descent.options.Nit):
-        local = y[pool.members], signs[pool.members]
-        reason = pool.settle(*local, aim, descent.options.Nit_inner)
-        y[pool.members], signs[pool.members] = local
-        point = pencil.on_ellipsoid(y)
-        slopes, optimality = descent.slopes(point, signs)
-        urge = np.abs(slopes)
-        excess = np.delete(urge, pool.members).max(initial=0) - 1
-        if excess > goal and reason != _RUNAWAY:
-            wanted = _recruit(signs != 0, urge)
-            reason = _AT_LIMIT if np.count_nonzero(wanted) <= _MAX_POOL else _TOO_WIDE
-            pool = pool.revised(wanted) if reason == _AT_LIMIT else pool
-        elif aim > goal and reason != _RUNAWAY:
-            reason = _AT_LIMIT
-        aim = _LOOSE if excess > 3 * _LOOSE else goal / 4
-        logged = descent.offer(point, final=reason != _AT_LIMIT)
-        if reason != _AT_LIMIT:
-            if logged and optimality <= _STATIONARY:
-                descent.log.close(True, _CONVERGED, optimality)
-                return descent
-            break
-    descent.give_up(_STALLED if reason == _CONVERGED else reason)
-    return descent
-
-
-def _recruit(wanted: Array, urge: Array) -> Array:
-    """Add to the mask of the support the steepest points, and a thinning sample of the rest."""
-    count = min(64 + np.count_nonzero(wanted) // 2, len(urge))
-    if np.count_nonzero(urge[~wanted]) < count:
-        # Banded matrices show no slope beyond the support's edge, so guess by index.
-        index, support = np.arange(len(urge)), wanted.nonzero()[0]
-        nearest = support[np.searchsorted((support[1:] + support[:-1]) / 2, index)]
-        urge = np.where(wanted, -1.0, urge + 1e-6 / (1 + np.abs(index - nearest)))
-    keen = _largest(urge, max(count, np.count_nonzero(urge > 1)))
-    # The steepest are often neighbours, which would all do the same job.
-    ranks = np.arange(count) + (len(keen) - count) * (np.arange(count) / count) ** 2
-    wanted[keen[np.argsort(-urge[keen])[ranks.astype(np.intp)]]] = True
-    return wanted
-
-
-def _seeds(descent: _Descent, values: Array, features: Array) -> Iterator[tuple[_Pool, Array]]:
-    """Yield sparse points to descend from, best first. `features` are C times the eigenvectors.
-
-    The cost has many local minima. So imitate each eigenvector that could win, and blends of them,
-    then the best result without each of its largest weights, and settle each roughly in one pool.
-    Narrow supports get more trials: theirs are cheaper, and their minima differ more.
-    """
-    pool, path = _first_pool(descent, values, features)
-    if not path:
-        return
-    lowest, length, features = values[0], norm(features[0]), features.take(pool.members, axis=1)
-    trials = [pool.rough_minimum(path[0][1])]
-
-    def attempt(effort: int, feature: Array, most: int, banned: Any = None) -> None:
-        if sum(np.count_nonzero(y) for _, y in trials) < effort:
-            seeds = pool.pursue(feature, lowest, length, most, banned)
-            trials.extend(pool.rough_minimum(y) for _, y in seeds[:1])
-
-    for value, feature in zip(values[1:3], features[1:3], strict=True):
-        for cos, sin in ((0.0, 1.0), (0.5**0.5, 0.5**0.5), (0.5**0.5, -(0.5**0.5))):
-            if sin**2 * (value - lowest) < 1.5 * (min(trials, key=_BY_COST)[0] - lowest):
-                attempt(100, cos * features[0] + sin * feature, 48)
-    for rank in range(min(3, len(pool.members))):
-        best = min(trials, key=_BY_COST)[1]
-        attempt(40, pool.blocks[0] @ best, 16, np.argsort(-np.abs(best * pool.scale))[rank])
-    for cost, y in sorted(trials, key=_BY_COST) + path[1:]:
-        if cost < math.inf:
-            yield pool, y
-
-
-def _first_pool(descent: _Descent, values: Array, features: Array) -> tuple[_Pool, list[_Seed]]:
-    """Pool the points where the low eigenvectors peak, and imitate the lowest one there."""
-    pencil, rivals = descent.pencil, features[:3][values[:3] - values[0] <= abs(values[0]) / 2]
-    size = 64 + 32 * len(rivals) + 3 * len(descent.normals)
-    heights = np.abs(features[0])
-    share = 1 - heights.mean() / heights.max()  # The flatter the feature, the less its peaks say.
-    while True:
-        pool = _Pool(descent, _shortlist(pencil, rivals, size, share))
-        path = pool.pursue(features[0].take(pool.members), values[0], norm(features[0]), size // 2)
-        still_falling = path and np.count_nonzero(path[0][1]) >= size // 2
-        if not still_falling or size // 2 >= pencil.N or size > 800:
-            return pool, path
-        size, rivals = 2 * size, rivals[:1]
-
-
-class _Pool:
-    """The problem on a subset of the points, held dense: the support and its likely recruits."""
-
-    def __init__(self, descent: _Descent, members: Array, known: Array | None = None) -> None:
-        """`known` holds the blocks of C and D for the first members."""
-        pencil, old = descent.pencil, 0 if known is None else known.shape[1]
-        self.descent, self.be, self.members = descent, descent.be, members
-        self.scale, self.normals = pencil.scale[members], descent.normals.take(members, axis=1)
-        self.blocks = np.empty((2, len(members), len(members)))
-        self.blocks[:, :old, :old] = known
-        self.blocks[:, old:] = pencil.blocks(members[old:], members)
-        self.blocks[:, :old, old:] = self.blocks[:, old:, :old].swapaxes(1, 2)
-        # Past this sum of C_ii y_i^2, half the digits of y'Cy are lost to cancellation.
-        self.limit = pencil.noise**-0.5
-
-    def revised(self, wanted: Array) -> _Pool:
-        """Return the pool of the points in a mask, reusing the entries held here."""
-        stay, recruits = wanted[self.members].nonzero()[0], wanted.copy()
-        recruits[self.members] = False
-        members = np.concatenate([self.members[stay], recruits.nonzero()[0]])
-        return _Pool(self.descent, members, self.blocks.take(stay, axis=1).take(stay, axis=2))
-
-    def pursue(
-        self, feature: Array, lowest: float, length: Any, most: int, banned: Any = None
-    ) -> list[_Seed]:
-        """Imitate the y that has Cy = feature with 1 to `most` points. Return the best first.
-
-        `lowest` is the lowest eigenvalue, and `length` the norm of its feature over all points.
-        """
-        # In this metric, distance from an eigenvector is the rise in cost. Stiff springs stand in
-        # for the constraints, and outweigh the pull of D along their normals.
-        (C, D), weight, Q = self.blocks, abs(lowest) + self.be, self.normals
-        pull = np.abs((Q @ D * Q).sum(axis=1)) / ((Q * Q).sum(axis=1) ** 2 + 1e-48)
-        stiffness, springs = (
-            np.append(25 * weight * length**2 + 4 * pull, weight),
-            np.vstack([Q, feature]),
-        )
-        metric = D - lowest * C + springs.T * stiffness @ springs
-        if banned is not None:
-            metric[banned, banned] = 0
-        path = np.zeros((min(most, len(C)), len(C)))
-        filled = _pursue(metric, feature, path, np.empty(path.shape), np.zeros(path.shape))
-        seeds, size, point = [], 0, np.empty((3, len(C)))
-        while size < filled:
-            size = min(size + 1 + size // 5, filled)
-            y = path[size - 1]
-            if _restrain(y, self.normals):
-                cost = _evaluate(self.blocks, self.scale, self.be, y, point)
-                if C.diagonal() @ y**2 < self.limit:
-                    seeds.append((cost, y))
-        return sorted(seeds, key=_BY_COST)
-
-    def rough_minimum(self, y: Array) -> _Seed:
-        if self.settle(y, np.sign(y), 0.1, self.descent.options.Nit_inner) == _RUNAWAY:
-            return math.inf, y
-        return _evaluate(self.blocks, self.scale, self.be, y, np.empty((3, len(y)))), y
-
-    def settle(self, y: Array, signs: Array, goal: float, steps: int) -> str:
-        """Move y in place to a local minimum within the pool, and say how that ended.
-
-        With the signs held, the cost is smooth. A weight whose sign is set may still be zero:
-        like a degenerate basic variable, it pins multipliers that the support leaves open.
-        """
-        point, slopes = np.empty((3, len(y))), np.empty(len(y))
-        rung, idle, record = 0, 0, math.inf
-        for _ in range(steps):
-            cost = _evaluate(self.blocks, self.scale, self.be, y, point)
-            optimality = _slopes(point, self.normals, self.scale, signs, self.be, slopes)
-            stationary = _admit(self.blocks[0], y, slopes, signs, goal)
-            if stationary and goal > _STATIONARY:
-                return _CONVERGED
-            free = signs.nonzero()[0]
-            held = signs[free]
-            hessian, frame, gradient, concavity = self._model(point, signs, slopes, free)
-            if not stationary:
-                factor, rung = _convexify(hessian, concavity, rung - 1)
-                held, step = _bounded_newton(factor, frame, gradient, y[free], held)
-            elif (step := _downward_curve(hessian, concavity)) is None:
-                return _CONVERGED if optimality <= goal else _TWINS
-            moves = free, held, step, y, signs
-            gain = _advance(self.blocks, self.scale, self.be, self.limit, point, *moves)
-            if gain < 0:
-                return _RUNAWAY
-            useful = gain > 1e-13 * abs(cost) or optimality < record / 2
-            idle, record = (0, min(record, optimality)) if useful else (idle + 1, record)
-            if idle > 6 + 3 * len(self.normals):
-                return _STALLED
-        return _AT_LIMIT
-
-    def _model(self, point: Array, signs: Array, slopes: Array, free: Array) -> tuple[Any, ...]:
-        size = len(free)
-        frame = np.empty((len(self.normals) + 1, size))
-        hessian, gradient = np.empty((size, size)), np.empty(size)
-        problem = self.blocks, self.normals, self.scale, self.be
-        rank, concavity = _model(*problem, point, signs, slopes, free, hessian, frame, gradient)
-        return hessian, frame[:rank], gradient, concavity
-
-
-def _convexify(hessian: Array, concavity: float, lowest_rung: int) -> tuple[Array, int]:
-    """Return the Cholesky factor after the least shift on a ladder that works, and its rung."""
-    diagonal = hessian.reshape(-1)[:: len(hessian) + 1]
-    unshifted = diagonal * (1 + 1e-14)
-    for rung in range(max(lowest_rung, 0), 500):
-        diagonal[:] = unshifted + (concavity * 4.0 ** (rung - 4) if rung else 0.0)
-        if (factor := _cholesky(hessian)) is not None:
-            return factor, rung
-    raise ValueError("C, D and be are too far apart in scale for float64: rescale them")
-
-
-def _bounded_newton(factor: Array, frame: Array, gradient: Array, y: Array, signs: Array) -> Array:
-    """Return the signs of the weights that a Newton step does not stop at zero, and the step."""
-    vectors, corrections = np.empty((5, len(y))), np.empty((len(y) + 1, len(y)))
-    vectors[0], vectors[1], vectors[2], vectors[3], vectors[4] = y, signs, 0, -gradient, 1
-    state = -1, 0
-    while (state := _walk(factor, frame, corrections, vectors, *state))[0] >= 0:
-        pass
-    return vectors[1:3]
-
-
-def _downward_curve(hessian: Array, concavity: float) -> Array | None:
-    """Return a direction of negative curvature, or None at a minimum."""
-    flat = 1e-7 * concavity + 1e-13 * hessian.diagonal().max()
-    if _cholesky(hessian + flat * np.eye(len(hessian))) is not None:
-        return None
-    return np.linalg.eigh(hessian)[1][:, 0].copy()
-
-
-# ---- be = 0: Davidson's method ------------------------------------------------------------------
-
-
-def _minimise_smooth(descent: _Descent, subspace: _Subspace) -> _Descent:
-    options, start = descent.options, descent.start
-    goal, reason, record, idle = options.goal(_EIGENVECTOR), _AT_LIMIT, math.inf, 0
-    for _ in range(options.Nit):
-        vectors, exhausted = subspace.refine(goal / 2, min(options.Nit_inner, 48))
-        if not vectors.size:
-            reason = _UNBOUNDED
-            break
-        point = descent.pencil.on_ellipsoid(vectors[0, 0])
-        optimality = subspace.optimality(point)
-        record, idle = (optimality, 0) if optimality < record else (record, idle + 1)
-        if optimality <= goal or exhausted or (idle > 2 and optimality <= _EIGENVECTOR):
-            reason = _STALLED
-            # A start that is as low is an answer too, even if the eigenvalue is repeated.
-            untouched = descent.best is start and not descent.improves(point)
-            point = start if untouched and subspace.optimality(start) <= goal else point
-        descent.offer(point, final=reason != _AT_LIMIT)
-        if reason != _AT_LIMIT:
-            break
-    optimality = subspace.optimality(descent.best)
-    converged = optimality <= _EIGENVECTOR and reason == _STALLED
-    descent.log.close(converged, _CONVERGED if converged else reason, optimality)
-    return descent
-
-
-_UNBOUNDED = "Not converged: the cost falls without bound where C is singular. Add a ridge to C"
-
-
-class _Subspace:
-    """An admissible search space for the `wanted` lowest eigenvectors, with its products.
-
-    It never starts from the user's vector, which might be another eigenvector.
-    """
-
-    def __init__(self, pencil: _Pencil, wanted: int = 1) -> None:
-        self.pencil, self.wanted = pencil, wanted
-        self.previous = self.latest = np.empty((0, 0))  # The weights of recent Ritz vectors.
-        self.basis, self.normals = np.empty((3, 0, pencil.N)), np.empty((0, pencil.N))
-        self.solve: Callable[[Array], Array] | None = None
-        self.age = 0  # Expansions since the preconditioner was made.
-
-    def constrain(self, normals: Array) -> None:
-        self.normals = normals
-        if self.basis.size:
-            self.basis = _complement(normals @ self.basis[0].T) @ self.basis
-
-    def approximate(self, be: float) -> tuple[Array, Array]:
-        """Return the lowest eigenvalues and vectors, well enough to tell which points matter."""
-        self._seed(rough=True)
-        for _ in range(16):
-            values, vectors = self._ritz(self.wanted + 2)
-            if not len(values):
-                break
-            residuals = self._residuals(vectors[:, : self.wanted])[0]
-            error = norm(residuals[0]) / norm(vectors[1, 0])
-            if error <= 0.2 * max(be, min(abs(values[0]), self.pencil.typical - values[0])):
-                break
-            if not self._expand(residuals, values[0], error, rough=True):
-                break
-        return values, vectors
-
-    def refine(self, goal: float, steps: int) -> tuple[Array, bool]:
-        """Expand until the lowest vector reaches `goal`. Also say if no expansion is left."""
-        self._seed(rough=False)
-        for step in range(steps + 1):
-            values, vectors = self._ritz(self.wanted)
-            residuals, errors = self._residuals(vectors)
-            if step == steps or not len(values) or errors[0] <= goal:
-                break
-            error = norm(residuals[0]) / norm(vectors[1, 0])
-            if not self._expand(residuals[errors > goal], values[0], error, rough=False):
-                return vectors, True
-        return vectors, False
-
-    def optimality(self, point: Array) -> float:
-        return self._residuals(point[:, None])[1][0]
-
-    def _residuals(self, vectors: Array) -> tuple[Array, Array]:
-        """Return the projected residuals, and their sizes relative to the terms and to rounding."""
-        pencil, (Y, CY, DY) = self.pencil, vectors
-        DY = DY + pencil.ridge * Y
-        values = (Y * DY).sum(axis=1)
-        residuals = DY - values[:, None] * CY
-        residuals -= residuals @ self.normals.T @ self.normals
-        length_Y, length_CY, length_DY = norm(vectors, axis=2)
-        # Rounding in the eigenvalue alone leaves a residual of this size.
-        size = pencil.size_D + (2 + np.abs(values)) * pencil.size_C
-        rounding = 32 * _EPS * size * length_Y**2 * length_CY
-        terms = length_DY + np.abs(values) * length_CY
-        return residuals, norm(residuals, axis=1) / (terms + rounding / _EIGENVECTOR)
-
-    def _seed(self, rough: bool) -> None:
-        pencil, normals = self.pencil, self.normals
-        if self.basis.size:
-            return
-        if pencil.N - len(normals) <= 64:
-            self.basis = pencil.multiply(_complement(normals))
-        elif rough:
-            # A kernel's eigenvectors are close to those of a sample, which cost no full product.
-            size = min(40 + pencil.N // 100, 256) + 6 * (self.wanted + len(normals))
-            index = _shortlist(pencil, pencil.probe[2:], size, 0.25)
-            Z = _complement(normals.take(index, axis=1))
-            blocks, gram = Z @ pencil.blocks(index, index) @ Z.T, Z * pencil.share_C[index] @ Z.T
-            vectors = pencil.lowest(blocks, gram, 2 * self.wanted + 1)[1] @ Z
-            self.basis = pencil.multiply(_embed(_basis(_unit_rows(vectors)), index, pencil.N))
-        if not self.basis.size:
-            self._extend(base.generic_vectors(self.wanted, pencil.N, seed=1))
-
-    def _expand(self, residuals: Array, value: float, error: float, rough: bool) -> bool:
-        if self.basis.shape[1] > 6 * self.wanted + 24:
-            # Keeping the previous vectors too preserves the pace of conjugate gradients.
-            size = self.basis.shape[1]
-            previous = np.pad(self.previous, ((0, 0), (0, size)))[:, :size]
-            self._ritz(2 * self.wanted + 8)
-            self.basis = _basis(_unit_rows(np.vstack([self.latest, previous]))) @ self.basis
-        self.age += 1
-        if self.age > self.pencil.factor_cost(rough):
-            self.solve, self.age = self.pencil.factor(value, error), 0
-        if self.solve:
-            # Precondition within the constraints, or the step would be lost to the projection.
-            solved = self.solve(np.vstack([residuals, self.normals]))
-            residuals, pulls = solved[: len(residuals)], solved[len(residuals) :]
-            residuals -= residuals @ self.normals.T @ np.linalg.pinv(pulls @ self.normals.T) @ pulls
-        return self._extend(residuals)
-
-    def _extend(self, vectors: Array) -> bool:
-        rows = np.vstack([self.normals, self.basis[0], _unit_rows(vectors)])
-        old = len(rows) - len(vectors)
-        new = rows[old : _orthonormalise(rows, old, np.ones(self.pencil.N), _DEPENDENT)]
-        self.basis = np.concatenate([self.basis, self.pencil.multiply(new)], axis=1)
-        return len(new) > 0
-
-    def _ritz(self, count: int) -> tuple[Array, Array]:
-        V, pencil, self.previous = self.basis[0], self.pencil, self.latest[: self.wanted]
-        values, self.latest = pencil.lowest(self.basis[1:] @ V.T, V * pencil.share_C @ V.T, count)
-        return values, self.latest @ self.basis
-
-
-def _shortlist(pencil: _Pencil, features: Array, size: int, share: float) -> Array:
-    """Return about `size` points: a `share` where the features peak, the rest from all over."""
-    if size >= pencil.N:
-        return np.arange(pencil.N)
-    heights = np.abs(features) / np.sqrt(np.maximum(pencil.share_C, 1e-300))
-    peaks = [_largest(height, int(share * size / len(heights)) + 1) for height in heights]
-    # Golden-ratio steps are even, and do not resonate with periodic data.
-    spread = np.arange(int((1 - share) * size)) * 0.6180339887498949 % 1 * pencil.N
-    return np.unique(np.concatenate([*peaks, spread.astype(np.intp)]))
-
-
-# ---- Geometry -----------------------------------------------------------------------------------
-
-
-class _NoAdmissiblePoint(ValueError):
-    pass
-
-
-class _Ellipsoid:
-    """The admissible set. `normals` is an orthonormal basis of CW, in the pencil's units."""
-
-    def __init__(self, pencil: _Pencil, W: Array, plain_normals: Array | None = None) -> None:
-        self.pencil, self.W = pencil, W
-        if plain_normals is None:
-            # Judge dependence in the scale of C alone, which is the scale of the rounding in CW.
-            root = np.sqrt(pencil.share_C)
-            lengths = np.maximum(norm(W[0] * root, axis=1, keepdims=True), 1e-300)
-            independent = _basis(W[1] / lengths / np.maximum(root, 1e-150), 1e-13 * pencil.size_C)
-            plain_normals = independent * root / pencil.scale
-        else:
-            plain_normals = _basis(plain_normals)
-        self.plain_normals = _basis(_unit_rows(plain_normals), 0.0)  # In the caller's units.
-        self.normals = _basis(_unit_rows(plain_normals * pencil.scale), 0.0)
-
-    def enter(self, start: Array) -> Array:
-        """Remove the C-projection on W from a start, and scale it on to the ellipsoid."""
-        if (point := self._admissible(start)) is not None:
-            return point
-        if self._admissible(self.pencil.probe) is None:
-            raise _NoAdmissiblePoint("W leaves no admissible point: it spans the whole range of C")
-        raise _NoAdmissiblePoint(
-            "w lies in the span of W, or in the null space of C: start from another vector"
-        )
-
-    def drop(self, w: Array, keep: Array) -> Array | None:
-        """Restore orthogonality on the kept weights. Return None if nothing admissible is left."""
-        w = w * keep
-        _project(w, _basis(self.plain_normals * keep), keep)
-        return w if w @ self.pencil.C.times(w[None])[0] > 1e-12 else None
-
-    def _admissible(self, start: Array) -> Array | None:
-        pencil, W, point = self.pencil, self.W, start.copy()
-        if len(self.normals):
-            point -= np.linalg.lstsq(W[0] @ W[1].T, W[1] @ start[0], rcond=1e-14)[0] @ W
-            y = point[0].copy()
-            _project(y, self.normals, np.ones(pencil.N))
-            if pencil.share_C @ y**2 <= 1e-22 * (pencil.share_C @ start[0] ** 2):
-                return None
-            if norm(y - point[0]) + 1e-15 * norm(start[0]) > 1e-13 * norm(y):
-                point = pencil.multiply(y[None])[:, 0]  # Cancellation spoilt the products.
-        length = pencil.length(point[0], point[1], pencil.share_C)
-        return point / length if length else None
-
-
-class _Pencil:
-    """C and D, checked, and scaled so that no solver sees the caller's units.
-
-    Weights are ``w = scale * y`` and costs are multiples of `unit`. For y, the diagonals of C and
-    |D| sum to one. A point is the three rows y, Cy and Dy; m points have the shape (3, m, N).
-    """
-
-    def __init__(self, C: Any, D: Any, starts: Array, cost: _Cost | None = None) -> None:
-        self.N, self.cost = starts.shape[1], cost
-        if cost:  # D belongs to the user's function, and may be anything.
-            D = scipy.sparse.csr_array((self.N, self.N))
-        self.C, self.D = (
-            A if isinstance(A, base.Matrix) else base.as_matrix(A, name, self.N)
-            for A, name in ((C, "C"), (D, "D"))
-        )
-        self._equilibrate()
-        self._scan(starts)
-        # Rounding is about `noise` times the length of a row. Data that came through float32
-        # raise it to `rounding`, but only once C proves to be singular at that level.
-        self.noise = 32 * _EPS
-        self.rounding = 2.0**-21 if self.C.is_single or self.D.is_single else self.noise
-        self.shift = 2.0  # Grows until D + shift * C is positive definite.
-
-    def _equilibrate(self) -> None:
-        c, d = self.C.diagonal, self.D.diagonal
-        base.require_finite(c, "C")
-        base.require_finite(d, "D")
-        self.slack = (1e-6 if self.C.is_single else 1e-10) * c.max()
-        if c.min() < -self.slack or c.max() < 0:
-            raise self._not_definite(f"its diagonal entry {c.argmin()} is negative")
-        self.diagonal_C = c = np.maximum(c, 0)
-        quotients = d[c > 0] / c[c > 0]
-        quotients = quotients[quotients != 0]
-        self.unit = 1.0
-        if len(quotients):
-            middle = np.partition(np.abs(quotients), len(quotients) // 2)[len(quotients) // 2]
-            self.unit = float(max(abs(quotients.min()), 1e-8 * middle))
-        total = c + np.abs(d) / self.unit
-        total[total == 0] = total.max() or 1.0
-        self.scale, self.share_C = total**-0.5, c / total
-
-    def _scan(self, starts: Array) -> None:
-        """Check every entry, in the pass that multiplies a generic probe and the starts."""
-        X = np.vstack([base.generic_vectors(1, self.N) * self.scale, starts])
-        CX, exceeded = self.C.scan(X, self.scale, np.sqrt(self.diagonal_C * 1.0001 + self.slack))
-        DX, _ = self.D.scan(X, self.scale)
-        if self.C.asymmetry > 1e-5:
-            raise self._not_definite("it differs from its transpose by more than rounding")
-        if exceeded:
-            raise self._not_definite("one of its 2 x 2 minors is negative")
-        if not self.diagonal_C.any():
-            raise ValueError("C is zero, so no admissible point has w'Cw = 1")
-        points = np.array([X / self.scale, CX * self.scale, DX * self.scale])
-        length_y, length_C, length_D = norm(points[:, 0], axis=1)
-        if not self.D.diagonal[self.diagonal_C > 0].any() and not self.D.diagonal.any():
-            self.unit = float(length_D / length_C) or 1.0
-        points[2] /= self.unit
-        self.probe, self.starts = points[:, 0], points[:, 1:]
-        self.size_C = max(1.0, length_C / length_y)
-        self.size_D = max(1.0, length_D / length_y / self.unit)
-        y, Cy, Dy = self.probe
-        self.typical = y @ Dy / max(y @ Cy, 1e-30)
-
-    def _not_definite(self, cause: str) -> ValueError:
-        swap = ". Are C and D swapped? C comes first: swap them if so"
-        hint = swap if self.D.diagonal.min() >= 0 and self.D.diagonal.any() else ""
-        return ValueError(f"C must be symmetric and positive semidefinite, but {cause}{hint}")
-
-    # Products and entries.
-
-    def multiply(self, Y: Array) -> Array:
-        """Return the rows of Y as points."""
-        points = np.empty((3, *Y.shape))
-        if len(Y):
-            X = np.multiply(Y, self.scale, order="C")
-            points[0], points[1] = Y, self.C.times(X) * self.scale
-            points[2] = self.D.times(X) * (self.scale / self.unit)
-        return points
-
-    def on_ellipsoid(self, y: Array) -> Array:
-        point = self.multiply(y[None])[:, 0]
-        return point / math.sqrt(point[0] @ point[1])
-
-    def length(self, y: Array, Cy: Array, diagonal: Array) -> float:
-        """Return the C-norm, or 0 if it is rounding noise. Refuse clearly negative curvature."""
-        square, magnitude = y @ Cy, (y * y) @ diagonal * self.size_C
-        if square < -1e-4 * magnitude:
-            raise self._not_definite("w'Cw is negative for some w")
-        return math.sqrt(square) if square > 10 * self.noise * magnitude else 0.0
-
-    def blocks(self, rows: Array, columns: Array) -> Array:
-        return self._scaled([A.block(rows, columns) for A in (self.C, self.D)], rows, columns)
-
-    def rows(self, index: Array) -> Array:
-        return self._scaled([A.rows(index) for A in (self.C, self.D)], index, slice(None))
-
-    def _scaled(self, pair: list[Array], rows: Array, columns: Array | slice) -> Array:
-        blocks = np.array(pair)
-        blocks *= self.scale[rows, None] * self.scale[columns]
-        blocks[1] /= self.unit
-        return blocks
-
-    def exact_diagonals(self) -> Array:
-        return (
-            np.array([self.C.exact_diagonal(), self.D.exact_diagonal() / self.unit]) * self.scale**2
-        )
-
-    def restrict(self, index: Array, starts: Array | None = None) -> _Pencil:
-        starts = np.empty((0, len(index))) if starts is None else starts
-        smaller = _Pencil(self.C.restrict(index), self.D.restrict(index), starts)
-        smaller.rounding = self.rounding
-        return smaller
-
-    # Eigenproblems.
-
-    @property
-    def ridge(self) -> float:
-        """A bound on the rounding in the cost. Charging for it keeps solvers out of the noise."""
-        return self.noise * (self.size_D + self.shift * self.size_C)
-
-    def lowest(self, blocks: Array, gram: Array, count: int) -> tuple[Array, Array]:
-        """Return the lowest eigenvalues and vectors of C and D in an orthonormal basis.
-
-        `gram` is the diagonal of C in that basis. Solving the inverse problem lets C be singular.
-        Vectors whose C-norm is noise are left out, and all are if the cost is unbounded.
-        """
-        C, D = blocks
-        if _cholesky(C - self.rounding * self.size_C * gram) is None:
-            values, vectors = np.linalg.eigh(C)
-            least, magnitude = vectors[:, 0], vectors[:, 0] @ gram @ vectors[:, 0] + 1e-6
-            self.length(least, values[0] * least, np.full(len(C), magnitude))
-            self.noise = max(self.noise, self.rounding, -4 * values[0] / self.size_C)
-        while (factor := _cholesky(D + self.shift * C + self.ridge * np.eye(len(C)))) is None:
-            self.shift *= 4
-        whiten, count = _invert(factor), min(count, len(C))
-        top = {"range": "I", "il": len(C) - count + 1, "iu": len(C)}
-        inverses, vectors = scipy.linalg.lapack.dsyevx(whiten @ C @ whiten.T, **top)[:2]
-        inverses, vectors = inverses[:count][::-1], vectors.T[:count][::-1] @ whiten
-        noise = 100 * self.noise * self.size_C * (vectors @ gram * vectors).sum(axis=1)
-        bounded = self.shift * self.noise < 0.01 * self.size_D
-        sound = np.logical_and.accumulate(inverses > np.maximum(noise, 1e-300)) & bounded
-        return 1 / inverses[sound] - self.shift, vectors[sound] / np.sqrt(inverses[sound, None])
-
-    def factor_cost(self, rough: bool) -> float:
-        """Return about how many products `factor` is worth, or inf where it is out of reach."""
-        if self.N <= 1024 and rough:
-            return 3 + self.N // 200
-        if self._is_sparse:
-            return 3
-        matrix_free = isinstance(self.C, base.Operator) or isinstance(self.D, base.Operator)
-        return (
-            math.inf if rough or self.N > (2048 if matrix_free else 10_000) else 3 + self.N // 100
-        )
-
-    @property
-    def _is_sparse(self) -> bool:
-        return isinstance(self.C, base.Sparse) and isinstance(self.D, base.Sparse)
-
-    def factor(self, value: float, error: float) -> Callable[[Array], Array] | None:
-        """Return a solver for D - sigma * C, with sigma just below the lowest eigenvalue."""
-        if self._is_sparse:
-            order, bands = self._bands()
-            if bands is None:
-                return None
-        else:
-            blocks = self.rows(np.arange(self.N))
-        for distance in max(error, self.ridge) * 8.0 ** np.arange(24):
-            sigma = value - distance
-            ridge = self.ridge + self.noise * self.size_C * abs(sigma)
-            if self._is_sparse:
-                shifted = bands[1] - sigma * bands[0]
-                shifted[0] += ridge
-                factor, failed = scipy.linalg.lapack.dpbtrf(shifted, lower=1)
-                if not failed:
-                    return partial(_solve_banded, factor, order)
-            else:
-                shifted = blocks[1] - sigma * blocks[0]
-                shifted.flat[:: self.N + 1] += ridge
-                if (factor := _cholesky(shifted)) is not None:
-                    return partial(_solve_dense, factor)
-        return None
-
-    def _bands(self) -> tuple[Array, Array | None]:
-        """Reorder sparse C and D to a narrow band, in LAPACK's storage, if that fits 256 MB."""
-        from scipy.sparse.csgraph import reverse_cuthill_mckee
-
-        C, D = (scipy.sparse.coo_array(A.A + A.A.T) / 2 for A in (self.C, self.D))
-        order = reverse_cuthill_mckee((abs(C) + abs(D)).tocsr(), symmetric_mode=True)
-        place = np.argsort(order)
-        width = 1 + max(np.max(place[A.row] - place[A.col], initial=0) for A in (C, D))
-        if width * self.N > 2**24:
-            return order, None
-        bands = np.zeros((2, width, self.N))
-        for band, A in zip(bands, (C, D / self.unit), strict=True):
-            row, column = place[A.row], place[A.col]
-            entries, lower = A.data * self.scale[A.row] * self.scale[A.col], row >= column
-            band[(row - column)[lower], column[lower]] = entries[lower]
-        return order, bands
-
-
-def _solve_banded(factor: Array, order: Array, X: Array) -> Array:
-    solved = np.empty(X.shape)
-    solved[:, order] = scipy.linalg.lapack.dpbtrs(factor, X[:, order].T, lower=1)[0].T
-    return solved
-
-
-def _solve_dense(factor: Array, X: Array) -> Array:
-    # dtrsv runs on one thread, so SciPy's pool never wakes to contend with NumPy's.
-    solve = partial(scipy.linalg.blas.dtrsv, factor.T)
-    return np.array([solve(solve(x, trans=1)) for x in X])
-
-
-def _cholesky(A: Array) -> Array | None:
-    """Return the lower factor in C order, or None if A is not positive definite."""
-    # SciPy's call is the quicker. On large input it would wake a second pool of BLAS threads.
-    if len(A) < 100:
-        factor, failed = scipy.linalg.lapack.dpotrf(A.T)
-        return None if failed else factor.T
-    try:
-        return np.linalg.cholesky(A)
-    except LinAlgError:
-        return None
-
-
-def _invert(factor: Array) -> Array:
-    return scipy.linalg.lapack.dtrtri(factor.T)[0].T if len(factor) else factor
-
-
-def _unit_rows(rows: Array) -> Array:
-    return rows / np.maximum(norm(rows, axis=1, keepdims=True), 1e-300)
-
-
-def _basis(rows: Array, floor: float = _DEPENDENT) -> Array:
-    """Orthonormalise rows in order, leaving out those with no more than `floor` to add."""
-    rows = rows.copy()
-    return rows[: _orthonormalise(rows, 0, np.ones(rows.shape[1]), floor)]
-
-
-def _complement(rows: Array) -> Array:
-    """Return an orthonormal basis of all that is orthogonal to rows no longer than one."""
-    if not len(rows):
-        return np.eye(rows.shape[1])
-    rows = _basis(rows)
-    return np.linalg.qr(rows.T, mode="complete")[0].T[len(rows) :]
-
-
-def _embed(values: Array, index: Array, N: int) -> Array:
-    full = np.zeros((*values.shape[:-1], N))
-    full[..., index] = values
-    return full
-
-
-def _largest(values: Array, count: int) -> Array:
-    return np.argpartition(values, -count)[-count:]
-
-
 # ---- Kernels: projections -----------------------------------------------------------------------
 
 
@@ -1495,7 +1462,10 @@ def _project(v: Array, Q: Array, mask: Array) -> None:
 
 @base.jit
 def _orthonormalise(Q: Array, done: int, mask: Array, floor: float) -> int:
-    """Continue Gram-Schmidt after `done` rows. Pack the independent ones, and return how many."""
+    """Continue Gram-Schmidt after `done` rows. Pack the independent ones, and return how many.
+
+    Kernels pass np.intp(0), because numba would compile this again for a literal 0.
+    """
     for row in range(done, len(Q)):
         v = Q[row]
         _project(v, Q[:done], mask)
@@ -1632,9 +1602,9 @@ def _measure(point: Array, scale: Array) -> tuple[float, float, float]:
 
 
 @base.jit
-def _evaluate(blocks: Array, scale: Array, be: float, y: Array, point: Array) -> float:
+def _evaluate(problem: Any, y: Array, point: Array) -> float:
     """Scale y on to the ellipsoid, fill `point` with it and its products, and return its cost."""
-    square = 0.0
+    (blocks, _, scale, be), square = problem, 0.0
     for i in range(len(y)):
         point[1, i] = point[2, i] = 0.0
     for i in range(len(y)):
@@ -1650,16 +1620,6 @@ def _evaluate(blocks: Array, scale: Array, be: float, y: Array, point: Array) ->
         point[0, i], point[1, i], point[2, i] = y[i], point[1, i] * factor, point[2, i] * factor
     quadratic, l1, l2 = _measure(point, scale)
     return quadratic + be * l1 * l1 / l2
-
-
-def _restrain(y: Array, normals: Array) -> bool:
-    """Make y orthogonal to the normals on its own support, and say if anything is left."""
-    if not len(normals):
-        return True
-    mask, before = np.abs(np.sign(y)), np.abs(y).max()
-    _project(y, _basis(normals * mask), mask)
-    y[np.abs(y) < 1e-14 * before] = 0
-    return np.abs(y).max() > 1e-3 * before
 
 
 @base.jit
@@ -1720,26 +1680,17 @@ def _admit(C: Array, y: Array, slopes: Array, signs: Array, goal: float) -> bool
 
 @base.jit
 def _model(
-    blocks: Array,
-    normals: Array,
-    scale: Array,
-    be: float,
-    point: Array,
-    signs: Array,
-    slopes: Array,
-    free: Array,
-    hessian: Array,
-    frame: Array,
-    gradient: Array,
+    problem: Any, point: Array, signs: Array, slopes: Array, free: Array, model: Any
 ) -> tuple[int, float]:
     """Fill in half the Hessian and gradient on the tangent space of the `free` weights.
 
     Along the `frame` of normals the Hessian is set positive. Return the rank of the frame, and
     the size of the penalty's concave part.
     """
+    (blocks, normals, scale, be), (hessian, frame, gradient) = problem, model
     quadratic, l1, l2 = _measure(point, scale)
     k, M, ratio, concavity, largest = len(free), len(normals), l1 / l2, 0.0, 0.0
-    bend, ones, pulls = np.empty(k), np.empty(k), np.empty((M + 1, k))
+    bend, ones, pull = np.empty(k), np.empty(k), np.empty(k)
     for a in range(k):
         i = free[a]
         bend[a], ones[a] = scale[i] * (signs[i] - 2 * ratio * scale[i] * point[0, i]), 1.0
@@ -1760,7 +1711,7 @@ def _model(
     rank = _orthonormalise(frame, np.intp(0), ones, _DEPENDENT)
     _project(gradient, frame[:rank], ones)
     for row in range(rank):  # H becomes P H P + largest * q q', with P = I - q q'.
-        q, pull = frame[row], pulls[row]
+        q = frame[row]
         for a in range(k):
             pull[a] = _dot(hessian[a], q, ones)
         half = (_dot(pull, q, ones) + largest) / 2
@@ -1774,7 +1725,7 @@ def _model(
 
 @base.jit
 def _solve_on_tangent(factor: Array, frame: Array, ones: Array, z: Array) -> bool:
-    """Multiply z by the inverse Hessian. Say if more than rounding of it was in the tangent space."""
+    """Multiply z by the inverse Hessian. Say if z had a tangent part beyond rounding."""
     _project(z, frame, ones)
     tangent = _dot(z, z, ones) > _DEPENDENT**2
     for a in range(len(z)):
@@ -1836,19 +1787,9 @@ def _walk(
 
 
 @base.jit
-def _advance(
-    blocks: Array,
-    scale: Array,
-    be: float,
-    limit: float,
-    point: Array,
-    free: Array,
-    held: Array,
-    step: Array,
-    y: Array,
-    signs: Array,
-) -> float:
+def _advance(problem: Any, limit: float, point: Array, move: Any, y: Array, signs: Array) -> float:
     """Move y by a multiple of `step`, within its signs. Return the gain, or -1 past `limit`."""
+    (blocks, _, scale, be), (free, held, step) = problem, move
     quadratic, l1, l2 = _measure(point, scale)
     yC = yD = dC = dD = d1 = y2 = d2 = largest = 0.0
     reach, spread = 1e9, np.empty(len(y))
@@ -1933,21 +1874,14 @@ def _pursue(metric: Array, feature: Array, path: Array, columns: Array, basis: A
 
 
 @base.jit
-def _border(
-    borders: Array,
-    values: Array,
-    diagonals: Array,
-    floor: float,
-    count: int,
-    corners: Array,
-    bounds: Array,
-) -> None:
+def _border(borders: Array, values: Array, diagonals: Array, floor: float, count: int) -> None:
     """For each point, form the arrow matrix that it would make, and bound its lowest eigenvalues.
 
-    `borders` holds the products of C and D with the support's eigenvectors. borders[1] becomes the
-    arrows' edges, `corners` their tips, and `bounds` lower bounds on the sums of `count` values.
+    On entry `borders` holds the products of C and D with the support's eigenvectors, above a spare
+    row. Then borders[1] holds the arrows' last rows, and borders[0, -1] lower bounds on the sums of
+    their `count` lowest eigenvalues.
     """
-    size, N = len(values), len(corners)
+    size, N, bounds, corners = len(values), borders.shape[2], borders[0, -1], borders[1, -1]
     rest, top = np.empty(N), np.empty(N)
     for i in range(N):
         rest[i], corners[i] = diagonals[0, i], diagonals[1, i]

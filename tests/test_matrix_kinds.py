@@ -105,10 +105,13 @@ def test_dense_input_is_not_copied(fields, order):
 
 
 def test_reduction_of_a_long_dense_solution():
-    C, D = tridiagonal(3000, 0)
-    result = solve(np.ones(3000), C, D, 0, reduction=True, tol=[1e-4, 1e-4, 1e-4])
-    assert result.converged and 2048 < np.count_nonzero(result.w) < 3000
-    assert np.abs(result.w[result.w != 0]).min() >= 1e-4
+    v = np.linspace(0, 1, 3000)
+    column = aslinearoperator(v[:, None])
+    C, tol = scipy.sparse.identity(3000), [1e-4, 1e-4, 0.2 / np.linalg.norm(v)]
+    result = solve(v + 1, C, -column @ column.T, 0, reduction=True, tol=tol)
+    v[v < 0.2] = 0
+    assert result.converged
+    assert_allclose(result.w, v / np.linalg.norm(v), rtol=1e-8)
 
 
 def test_a_support_past_the_limit_is_reported():

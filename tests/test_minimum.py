@@ -82,6 +82,13 @@ def test_lowest_eigenvalues_of_badly_scaled_pencils(kind, N):
     assert_allclose(lowest_three(C, D), expected, rtol=1e-7)
 
 
+@pytest.mark.parametrize("C", [np.eye(200), 2 * np.eye(200) + 0.01])
+def test_a_constant_eigenvector_just_above_the_lowest_is_passed_over(C):
+    Q = np.linalg.qr(np.c_[np.ones(200), randn(0, 200, 199)])[0]
+    D = C @ Q * np.r_[-0.99, np.linspace(-1, -0.1, 199)] @ Q.T
+    assert_allclose(solve(randn(1, 200), C, D, 0).elg[-1], -1, rtol=1e-10)
+
+
 def test_repeated_and_zero_eigenvalues_are_all_found():
     Q = np.linalg.qr(randn(0, 120, 120))[0]
     D = Q * np.r_[0, 0, 0.5, 1:118] @ Q.T

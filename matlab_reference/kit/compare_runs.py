@@ -192,9 +192,8 @@ def main(argv: list[str] | None = None) -> int:
         print(f"{path.stem:28} {figures} {f'{v.shared}/{v.iterations}':>8}  {outcome}")
     failed, compared = sum(bool(v.faults) for v in verdicts), sum(v.compared for v in verdicts)
     if compared:
-        print(
-            f"Compared point for point: {compared} of {sum(v.iterations for v in verdicts)} iterations"
-        )
+        total = sum(v.iterations for v in verdicts)
+        print(f"Compared point for point: {compared} of {total} iterations")
     print(f"{len(verdicts) - failed} runs agree, {failed} do not")
     return int(failed > 0)
 

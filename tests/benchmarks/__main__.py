@@ -75,12 +75,12 @@ def sparse(report):
         work = f"PCA, {name}, N = {N}, be = {strength}: baseline / ours"
         report.target(work, baseline / seconds, at_least=10)
     for title, name, N in [
-        ("PCA", "images", 20), ("PCA", "images", 200), ("SFA", "series", 2000), ("CCA", "views", 2000)
+        ("PCA", "images", 20), ("PCA", "images", 200),
+        ("SFA", "series", 2000), ("CCA", "views", 2000),
     ]:  # fmt: skip
         seconds, baseline = duel(report, title, problem(report.data, name, N, 0.01))
-        report.target(
-            f"{title}, N = {N}, be = 0.01: baseline / ours", baseline / seconds, at_least=10
-        )
+        work = f"{title}, N = {N}, be = 0.01: baseline / ours"
+        report.target(work, baseline / seconds, at_least=10)
 
 
 def passes(report, N=5000):
@@ -169,10 +169,9 @@ def budget(report):
         report.heading(f"{count} components on {size} points")
         seconds, result = timed(partial(components, C, D, 0, count, max_support=size))
         greedy, support = timed(partial(yardstick.greedy_support, C, D, size, count))
-        print(f"  hecgd_components {seconds * 1e3:8.1f} ms  cost {result.costs.sum():.7g}")
-        print(
-            f"  greedy           {greedy * 1e3:8.1f} ms  cost {yardstick.refit(C, D, support, count):.7g}"
-        )
+        costs = result.costs.sum(), yardstick.refit(C, D, support, count)
+        print(f"  hecgd_components {seconds * 1e3:8.1f} ms  cost {costs[0]:.7g}")
+        print(f"  greedy           {greedy * 1e3:8.1f} ms  cost {costs[1]:.7g}")
         report.target(f"{count} on {size} points: greedy / ours", greedy / seconds, at_least=10)
 
 

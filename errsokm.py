@@ -427,30 +427,28 @@ class Factoriser:
             factor, failed = lapack.dpotrf(shifted.T, lower=1, clean=0, overwrite_a=1)
             solve = partial(scipy.linalg.blas.dtrsv, factor, lower=1)
             return None if failed else lambda X: np.array([solve(solve(x), trans=1) for x in X])
-        if self._banded is None:
+        order, place, width, entries = self._banded
+        if width * self.N > 2**25:  # 256 MB.
             return None
-        order, place, (C, D) = self._banded
-        shifted = D - sigma * C
-        shifted[0] += ridge[order]
-        factor, failed = lapack.dpbtrf(shifted, lower=1)
+        band = np.zeros((width, self.N), order="F")
+        for weight, (offsets, columns, values) in zip((-sigma, 1), entries, strict=True):
+            band[offsets, columns] += weight * values
+        band[0] += ridge[order]
+        factor, failed = lapack.dpbtrf(band, lower=1, overwrite_ab=1)
         return None if failed else lambda X: lapack.dpbtrs(factor, X.T[order], 1)[0][place].T
 
     @cached_property
-    def _banded(self) -> tuple[Array, Array, Array] | None:
-        """C and D reordered to a narrow band, in LAPACK's storage, if that fits in 256 MB."""
+    def _banded(self) -> tuple[Array, Array, int, list[Any]]:
+        """An order with a narrow band, its inverse, the width, and C and D in LAPACK's places."""
         from scipy.sparse.csgraph import reverse_cuthill_mckee
 
         pair = [scipy.sparse.coo_array(M.A + M.A.T) / 2 for M in (self.C, self.D)]
         order = reverse_cuthill_mckee((abs(pair[0]) + abs(pair[1])).tocsr(), symmetric_mode=True)
-        place = np.argsort(order)
-        width = 1 + max(np.max(place[A.row] - place[A.col], initial=0) for A in pair)
-        if int(width) * self.N > 2**24:
-            return None
-        bands = np.zeros((2, width, self.N))
-        for band, A in zip(bands, pair, strict=True):
-            row, column = place[A.row], place[A.col]
-            band[(row - column)[row >= column], column[row >= column]] = A.data[row >= column]
-        return order, place, bands
+        place, entries = np.argsort(order), []
+        for A in pair:
+            offsets = place[A.row] - place[A.col]
+            entries.append([part[offsets >= 0] for part in (offsets, place[A.col], A.data)])
+        return order, place, 1 + max(int(part[0].max(initial=0)) for part in entries), entries
 
 
 # ---- Kernels ------------------------------------------------------------------------------------

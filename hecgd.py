@@ -531,18 +531,8 @@ class _Selection:
         borders = np.empty((2, size + 1, self.pencil.N))
         np.matmul(vectors.T @ whiten, rows, out=borders[:, :size])
         _border(borders, values, self.diagonals, 10 * self.ridges[0], self.count)
-        bounds = borders[0, size]
-        bounds[self.points[:size]] = math.inf
-        best, arrow = -1, np.diag(np.append(values, 0.0))
-        while bounds[point := int(bounds.argmin())] < to_beat:
-            arrow[size] = borders[1, :, point]
-            total = np.linalg.eigvalsh(arrow)[: self.count].sum()
-            if total < to_beat:
-                best, to_beat = point, total
-            bounds[point] = math.inf
-            if total <= bounds.min() + 1e-13 * abs(total):  # Ties would otherwise all be solved.
-                break
-        return best, to_beat
+        borders[0, size, self.points[:size]] = math.inf
+        return _best_arrow(borders, values, self.count, to_beat)
 
 
 # ---- be > 0: Newton's method on the support -----------------------------------------------------
@@ -732,11 +722,11 @@ class _Pool:
         like a degenerate basic variable, it pins multipliers that the support leaves open.
         """
         point, slopes = np.empty((3, len(y))), np.empty(len(y))
-        rung, idle, record = 0, 0, math.inf
+        M, rung, idle, record = len(self.normals), 0, 0, math.inf
         for _ in range(steps):
             cost = _evaluate(self.problem, y, point)
             optimality = _slopes(point, self.normals, self.scale, signs, self.be, slopes)
-            stationary = _admit(self.blocks[0], y, slopes, signs, goal)
+            stationary = _admit(self.blocks[0], y, slopes, signs, goal, idle > 4 + M // 2)
             if stationary and goal > _STATIONARY:
                 return _CONVERGED
             free = signs.nonzero()[0]
@@ -752,7 +742,7 @@ class _Pool:
                 return _RUNAWAY
             useful = gain > 1e-13 * abs(cost) or optimality < record / 2
             idle, record = (0, min(record, optimality)) if useful else (idle + 1, record)
-            if idle > 6 + 3 * len(self.normals):
+            if idle > 6 + 20 * M:
                 return _STALLED
         return _AT_LIMIT
 
@@ -786,12 +776,11 @@ def _convexify(hessian: Array, concavity: float, lowest_rung: int) -> tuple[Arra
 
 def _bounded_newton(factor: Array, frame: Array, gradient: Array, y: Array, signs: Array) -> Array:
     """Return the signs of the weights that a Newton step does not stop at zero, and the step."""
-    vectors, corrections = np.empty((5, len(y))), np.empty((len(y) + 1, len(y)))
-    vectors[0], vectors[1], vectors[2], vectors[3], vectors[4] = y, signs, 0, -gradient, 1
-    state = -1, 0
-    while (state := _walk(factor, frame, corrections, vectors, *state))[0] >= 0:
+    state, stops, place = np.ones((6, len(y))), np.empty((len(y) + 1, len(y))), (-1, 0)
+    state[0], state[1], state[2], state[3] = y, signs, 0, -gradient
+    while (place := _walk(factor, frame, stops, state, *place))[0] >= 0:
         pass
-    return vectors[1:3]
+    return state[1:3]
 
 
 def _downward_curve(hessian: Array, concavity: float) -> Array | None:
@@ -848,6 +837,8 @@ class _Subspace:
 
     def constrain(self, normals: Array) -> None:
         self.normals, self.errors = normals, []
+        if self.basis.shape[1] > 64 + 3 * self.wanted:
+            self._shrink()
         if self.basis.size:
             self.basis = _complement(normals @ self.basis[0].T) @ self.basis
 
@@ -896,7 +887,7 @@ class _Subspace:
         length_Y, length_CY, length_DY = norm(vectors, axis=2)
         # Rounding in the eigenvalue alone leaves a residual of this size.
         size = pencil.size_D + (2 + np.abs(values)) * pencil.size_C
-        rounding = 32 * _EPS * size * length_Y**2 * length_CY
+        rounding = 32 * _EPS * size * pencil.size_C * length_Y**2 * length_CY
         terms = length_DY + np.abs(values) * length_CY
         return residuals, norm(residuals, axis=1) / (terms + rounding / _EIGENVECTOR)
 
@@ -921,11 +912,7 @@ class _Subspace:
         """`goal` is for the distance to an eigenvalue. With a goal of 0, never factorise."""
         pencil, error = self.pencil, float(norm(residuals[0]) / norm(vectors[1, 0]))
         if self.basis.shape[1] > 6 * self.wanted + 24:
-            # Keeping the previous vectors too preserves the pace of conjugate gradients.
-            size = self.basis.shape[1]
-            previous = np.pad(self.previous, ((0, 0), (0, size)))[:, :size]
-            self._ritz(2 * self.wanted + 8)
-            self.basis = _basis(_unit_rows(np.vstack([self.latest, previous]))) @ self.basis
+            self._shrink()
         self.errors.append(error)
         if goal and self._is_slow(goal):
             # A dense factorisation is dear, so the first keeps well clear of failing.
@@ -944,6 +931,13 @@ class _Subspace:
             misfits = w - (w * _unit_rows(Cw)).sum(axis=1, keepdims=True) * _unit_rows(Cw)
             residuals = np.vstack([residuals, misfits / pencil.scale])
         return self._extend(residuals)
+
+    def _shrink(self) -> None:
+        # Keeping the previous vectors too preserves the pace of conjugate gradients.
+        size = self.basis.shape[1]
+        previous = np.pad(self.previous, ((0, 0), (0, size)))[:, :size]
+        self._ritz(2 * self.wanted + 8)
+        self.basis = _basis(_unit_rows(np.vstack([self.latest, previous]))) @ self.basis
 
     def _is_slow(self, goal: float) -> bool:
         """Whether reaching the goal at the recent rate would cost more than a factorisation."""
@@ -1011,7 +1005,7 @@ class _Descent:
     def __init__(self, ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options) -> None:
         self.pencil, self.start, self.options = ellipsoid.pencil, start, options
         self.normals: Array = ellipsoid.normals
-        self.be = be
+        self.be: float = be
         self.best, self.lowest = start, self.cost(start)
         self.log = _Log(start[0] * self.pencil.scale, self.lowest * self.pencil.unit, options)
 
@@ -1155,13 +1149,11 @@ class _Pencil:
         if not self.diagonal_C.any():
             raise ValueError("C is zero, so no admissible point has w'Cw = 1")
         points = np.array([X / self.scale, CX * self.scale, DX * self.scale])
-        length_y, length_C, length_D = norm(points[:, 0], axis=1)
-        if not self.D.diagonal[self.diagonal_C > 0].any() and not self.D.diagonal.any():
-            self.unit = float(length_D / length_C) or 1.0
+        if not self.D.diagonal.any():  # As in CCA. Then only the products show the size of D.
+            self.unit = float(np.abs(points[2, 0]).max() / np.abs(points[1, 0]).max()) or 1.0
         points[2] /= self.unit
         self.probe, self.starts = points[:, 0], points[:, 1:]
-        self.size_C = max(1.0, length_C / length_y)
-        self.size_D = max(1.0, length_D / length_y / self.unit)
+        self.size_C, self.size_D = np.maximum(1, norm(self.probe[1:], axis=1) / norm(self.probe[0]))
         y, Cy, Dy = self.probe
         self.typical = y @ Dy / max(y @ Cy, 1e-30)
 
@@ -1228,7 +1220,7 @@ class _Pencil:
         `gram` is the diagonal of C in that basis. Solving the inverse problem lets C be singular.
         Vectors whose C-norm is noise are left out, and all are if the cost is unbounded.
         """
-        C, D = blocks
+        C, D = (blocks + blocks.swapaxes(1, 2)) / 2  # Whitening would magnify any asymmetry.
         if _cholesky(C - self.rounding * self.size_C * gram) is None:
             values, vectors = np.linalg.eigh(C)
             least, magnitude = vectors[:, 0], vectors[:, 0] @ gram @ vectors[:, 0] + 1e-6
@@ -1236,10 +1228,9 @@ class _Pencil:
             self.noise = max(self.noise, self.rounding, -4 * values[0] / self.size_C)
         while (factor := _cholesky(D + self.shift * C + self.ridge * np.eye(len(C)))) is None:
             self.shift *= 4
-        whiten, count = _invert(factor), min(count, len(C))
-        top = {"range": "I", "il": len(C) - count + 1, "iu": len(C)}
-        inverses, vectors = scipy.linalg.lapack.dsyevx(whiten @ C @ whiten.T, **top)[:2]
-        inverses, vectors = inverses[:count][::-1], vectors.T[:count][::-1] @ whiten
+        whiten = _invert(factor)
+        inverses, vectors = _highest(whiten @ C @ whiten.T, count)
+        vectors = vectors @ whiten
         noise = 100 * self.noise * self.size_C * (vectors @ gram * vectors).sum(axis=1)
         bounded = self.shift * self.noise < 0.01 * self.size_D
         sound = np.logical_and.accumulate(inverses > np.maximum(noise, 1e-300)) & bounded
@@ -1254,10 +1245,14 @@ class _Pencil:
         return None
 
 
+# SciPy's LAPACK calls are the quicker on small input. Past this size they would wake a second
+# pool of BLAS threads, to contend with NumPy's.
+_SERIAL = 100
+
+
 def _cholesky(A: Array) -> Array | None:
     """Return the lower factor in C order, or None if A is not positive definite."""
-    # SciPy's call is the quicker. On large input it would wake a second pool of BLAS threads.
-    if len(A) < 100:
+    if len(A) < _SERIAL:
         factor, failed = scipy.linalg.lapack.dpotrf(A.T)
         return None if failed else factor.T
     try:
@@ -1267,7 +1262,20 @@ def _cholesky(A: Array) -> Array | None:
 
 
 def _invert(factor: Array) -> Array:
-    return scipy.linalg.lapack.dtrtri(factor.T)[0].T if len(factor) else factor
+    if len(factor) < _SERIAL:
+        return scipy.linalg.lapack.dtrtri(factor.T)[0].T
+    return np.linalg.inv(factor)
+
+
+def _highest(A: Array, count: int) -> tuple[Array, Array]:
+    """Return the highest eigenvalues, in descending order, and their vectors as rows."""
+    if count < len(A) < _SERIAL:
+        values, vectors, *_ = scipy.linalg.lapack.dsyevx(
+            A, 1, "I", il=len(A) - count + 1, iu=len(A)
+        )
+        return values[:count][::-1], vectors.T[:count][::-1]
+    values, vectors = np.linalg.eigh(A)
+    return values[::-1][:count], vectors.T[::-1][:count]
 
 
 def _unit_rows(rows: Array) -> Array:
@@ -1652,17 +1660,20 @@ def _slopes(
 
 
 @base.jit
-def _admit(C: Array, y: Array, slopes: Array, signs: Array, goal: float) -> bool:
-    """Give signs to the zero weights with the steepest slopes. Say if there is nothing to do."""
+def _admit(C: Array, y: Array, slopes: Array, signs: Array, goal: float, cycling: bool) -> bool:
+    """Give signs to the zero weights with the steepest slopes. Say if there is nothing to do.
+
+    If steps are `cycling` among weights that cannot move, admit only the first: Bland's rule.
+    """
     residual, size = 0.0, 0
     for i in range(len(y)):
         if signs[i] != 0:
             residual, size = max(residual, abs(slopes[i])), size + 1
-    quota, idle = 2 + size // 3, residual <= goal
+    quota, idle = 1 if cycling else 2 + size // 3, residual <= goal
     while quota:
         j, steepest = -1, 1 + max(goal, residual)
         for i in range(len(y)):
-            if signs[i] == 0 and abs(slopes[i]) > steepest:
+            if signs[i] == 0 and abs(slopes[i]) > steepest and not (cycling and j >= 0):
                 j, steepest = i, abs(slopes[i])
         if j < 0:
             break
@@ -1724,92 +1735,94 @@ def _model(
 
 
 @base.jit
-def _solve_on_tangent(factor: Array, frame: Array, ones: Array, z: Array) -> bool:
-    """Multiply z by the inverse Hessian. Say if z had a tangent part beyond rounding."""
-    _project(z, frame, ones)
-    tangent = _dot(z, z, ones) > _DEPENDENT**2
-    for a in range(len(z)):
+def _solve_triangle(factor: Array, z: Array, transpose: bool) -> None:
+    for n in range(len(z)):
+        a = len(z) - 1 - n if transpose else n
         total = z[a]
-        for b in range(a):
+        for b in range(0 if transpose else a):
             total -= factor[a, b] * z[b]
-        z[a] = total / factor[a, a]
-    for a in range(len(z) - 1, -1, -1):
-        z[a] = weight = z[a] / factor[a, a]
-        for b in range(a):
-            z[b] -= weight * factor[a, b]
-    _project(z, frame, ones)
-    return tangent
+        z[a] = total = total / factor[a, a]
+        for b in range(a if transpose else 0):
+            z[b] -= total * factor[a, b]
 
 
 @base.jit
 def _walk(
-    factor: Array, frame: Array, corrections: Array, vectors: Array, i: int, stops: int
+    factor: Array, frame: Array, stops: Array, state: Array, i: int, n_stops: int
 ) -> tuple[int, int]:
     """Walk towards the model's minimum. Stop each weight that reaches zero, and clear its `held`.
 
-    A stop costs a rank-one correction, so one factorisation serves any number of them. Start with
-    i = -1 and `rest` at minus the gradient. To let Ctrl-C in, a long walk returns early with the
-    next weight to stop, and is resumed from there.
+    In the coordinates of the Cholesky factor a stop is one more projection, so one factorisation
+    serves any number of them. Start with i = -1, and minus the gradient in `rest`. To let Ctrl-C
+    in, a long walk returns early with the next weight to stop, and is resumed from there.
     """
-    y, held, step, rest, ones = vectors[0], vectors[1], vectors[2], vectors[3], vectors[4]
-    k = len(y)
+    y, held, step, rest, moving, ones = state[0], state[1], state[2], state[3], state[4], state[5]
+    k, move, rounding = len(y), np.empty(len(y)), 1e-15 * math.sqrt(_dot(y, y, ones))
     for _ in range(1 + 10**8 // k**2):
-        z = corrections[stops]
+        z = rest if i < 0 else stops[n_stops]
+        for a in range(0 if i < 0 else k):
+            z[a] = a == i
+        _project(z, frame, ones)
+        _solve_triangle(factor, z, np.bool_(False))
+        if i >= 0:
+            moving[i] = 0.0
+            # A weight that the constraints hold still keeps its sign: its move was rounding.
+            if _orthonormalise(stops[: n_stops + 1], n_stops, ones, 1e-13 / factor[i, i]) > n_stops:
+                held[i], step[i], n_stops = 0.0, -y[i], n_stops + 1
+                _project(rest, stops[n_stops - 1 : n_stops], ones)
         for a in range(k):
-            z[a] = rest[a] if i < 0 else a == i
-        movable = _solve_on_tangent(factor, frame, ones, z)
-        alone = z[i]
-        for earlier in range(stops):
-            weight = corrections[earlier, i]
-            for a in range(k):
-                z[a] -= weight * corrections[earlier, a]
-        if i < 0:
-            for a in range(k):
-                rest[a] = z[a]
-        elif movable and z[i] > 1e-13 * alone:
-            weight, root = rest[i] / z[i], math.sqrt(z[i])
-            for a in range(k):
-                rest[a] -= weight * z[a]
-                z[a] /= root
-            held[i], step[i], stops = 0.0, -y[i], stops + 1
-        else:  # The constraints hold this weight still, and its move is rounding.
-            rest[i] = 0.0
+            move[a] = rest[a]
+        _solve_triangle(factor, move, np.bool_(True))
+        _project(move, frame, ones)
         i, reach = -1, 1.0
         for a in range(k):
-            if held[a] * rest[a] < 0 and held[a] * (y[a] + step[a] + reach * rest[a]) < 0:
-                i, reach = a, max(-(y[a] + step[a]) / rest[a], 0.0)
+            move[a] *= moving[a] * (y[a] != 0 or abs(move[a]) > rounding)
+            if held[a] * move[a] < 0 and held[a] * (y[a] + step[a] + reach * move[a]) < 0:
+                i, reach = a, max(-(y[a] + step[a]) / move[a], 0.0)
         for a in range(k):
-            step[a] += reach * rest[a] * abs(held[a])
+            step[a] += reach * move[a]
             rest[a] *= 1 - reach
         if i < 0:
             break
-    return i, stops
+    return i, n_stops
+
+
+@base.jit
+def _reach(normals: Array, y: Array, signs: Array, d: Array) -> float:
+    """Return how far y may move along d before a sign changes, or rounding breaks a constraint."""
+    reach, largest = 256.0, 0.0
+    for i in range(len(y)):
+        largest = max(largest, abs(y[i]))
+        if signs[i] * d[i] < (0 if y[i] else -1e-15):
+            reach = min(reach, -y[i] / d[i])
+    for row in range(len(normals)):
+        error = leak = 0.0
+        for i in range(len(y)):
+            error, leak = error + normals[row, i] * y[i], leak + normals[row, i] * d[i]
+        reach = min(reach, max(1e-11 * largest - abs(error), 1e-14 * largest) / abs(leak))
+    return reach
 
 
 @base.jit
 def _advance(problem: Any, limit: float, point: Array, move: Any, y: Array, signs: Array) -> float:
-    """Move y by a multiple of `step`, within its signs. Return the gain, or -1 past `limit`."""
-    (blocks, _, scale, be), (free, held, step) = problem, move
+    """Move y by a multiple of a step, within its signs. Return the gain, or -1 past `limit`."""
+    (blocks, normals, scale, be), (free, held, step) = problem, move
     quadratic, l1, l2 = _measure(point, scale)
     yC = yD = dC = dD = d1 = y2 = d2 = largest = 0.0
-    reach, spread = 1e9, np.empty(len(y))
+    spread = np.empty(len(y))
     for i in range(len(y)):
-        spread[i] = 0.0
-    for a in range(len(free)):
-        spread[free[a]] = step[a]
+        spread[i], largest = 0.0, max(largest, abs(y[i]))
     for a in range(len(free)):
         i, d = free[a], step[a]
-        Cd, Dd = blocks[0, i, i] * d / 2, blocks[1, i, i] * d / 2
+        spread[i], Cd, Dd = d, blocks[0, i, i] * d / 2, blocks[1, i, i] * d / 2
         for j in range(i):
             Cd += blocks[0, i, j] * spread[j]
             Dd += blocks[1, i, j] * spread[j]
         dC, dD = dC + 2 * d * Cd, dD + 2 * d * Dd
         yC, yD, d1 = yC + d * point[1, i], yD + d * point[2, i], d1 + d * scale[i] * signs[i]
         y2, d2 = y2 + d * y[i] * scale[i] ** 2, d2 + (d * scale[i]) ** 2
-        largest = max(largest, abs(y[i]))
-        if signs[i] * d < 0:
-            reach = min(reach, -y[i] / d)
     # Along the step, the change in cost is a ratio of quadratics, free of cancellation.
+    reach = _reach(normals, y, signs, spread)
     penalty, t, best, gain = l1 * l1 / l2, min(reach, 1.0), 0.0, 0.0
     for _ in range(100):
         square = 1 + t * (2 * yC + t * dC)
@@ -1830,7 +1843,7 @@ def _advance(problem: Any, limit: float, point: Array, move: Any, y: Array, sign
     for a in range(len(free)):
         i = free[a]
         moved = y[i] + best * step[a]
-        if signs[i] * moved < 1e-15 * largest:
+        if signs[i] * moved < 1e-14 * largest:
             if y[i] != 0 or held[a] == 0:
                 signs[i] = 0.0
             moved = 0.0
@@ -1891,6 +1904,8 @@ def _border(borders: Array, values: Array, diagonals: Array, floor: float, count
             rest[i] -= p * p
             corners[i] += p * (values[k] * p - 2 * q)
             borders[1, k, i] = q - values[k] * p
+    for i in range(N):  # A negative squared distance from the support shows how coarse C is.
+        floor = max(floor, -10 * rest[i])
     for i in range(N):
         bounds[i] = 0.0 if rest[i] > 1e-9 * diagonals[0, i] + floor else math.inf
         rest[i] = 1 / math.sqrt(max(rest[i], floor))
@@ -1914,3 +1929,35 @@ def _border(borders: Array, values: Array, diagonals: Array, floor: float, count
         for i in range(N):
             gain = borders[1, k, i] ** 2 / max(top[i] - values[k], 1e-100)
             bounds[i] += values[k] - (gain if size >= count else 0.0)
+
+
+@base.jit
+def _best_arrow(borders: Array, values: Array, count: int, to_beat: float) -> tuple[int, float]:
+    """Solve the arrows of `_border` in order of their bounds, until none left can win."""
+    size, bounds, best = len(values), borders[0, -1], -1
+    squares = np.empty(size)
+    while True:
+        point, bound = -1, to_beat - 1e-13 * abs(to_beat) if best >= 0 else to_beat
+        for i in range(len(bounds)):
+            if bounds[i] < bound:
+                point, bound = i, bounds[i]
+        if point < 0:
+            return best, to_beat
+        if size < count:  # All the eigenvalues count, so the bound is the trace.
+            return point, bound
+        tip, total, bounds[point] = borders[1, size, point], 0.0, math.inf
+        floor = min(values[0], tip)
+        for k in range(size):
+            squares[k] = borders[1, k, point] ** 2
+            floor -= abs(borders[1, k, point])
+        for root in range(count):  # Bisect the secular equation between its poles.
+            low, high = values[root - 1] if root else floor, values[root]
+            for _ in range(56):
+                middle = (low + high) / 2
+                secular = tip - middle
+                for k in range(size):
+                    secular -= squares[k] / (values[k] - middle)
+                low, high = (middle, high) if secular > 0 else (low, middle)
+            total += high
+        if total < to_beat:
+            best, to_beat = point, total

@@ -45,6 +45,36 @@ def test_each_sparse_component_is_a_minimum_given_those_before(centred):
     assert_allclose(result.costs.sum(), sum(yardstick.cost(w, D, 0.2) for w in W.T), rtol=0.02)
 
 
+def test_components_far_down_the_spectrum_are_not_rounding_noise():
+    K = kernel(sample("moons", 600))
+    A = K - K.mean(axis=0)
+    expected = np.linalg.eigvalsh(A - A.mean(axis=1, keepdims=True))[:-31:-1]
+    assert_allclose(components(*pca(K), 0, 30).costs, -expected, rtol=1e-7)
+
+
+@pytest.mark.parametrize("strength", [0.002, 0.01, 0.05])
+def test_sparse_pca_whose_supports_leave_multipliers_open(strength):
+    C, D = np.eye(64), -np.cov(sample("digits", 1797).T)
+    result = components(C, D, strength, 12)
+    for j, w in enumerate(result.W.T):
+        assert yardstick.optimality(w, C, D, strength, result.W[:, :j]) <= 1e-5
+
+
+@pytest.mark.filterwarnings("ignore::hecgd.ConvergenceWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_many_nearly_disjoint_components_stay_orthogonal(seed):
+    loadings = randn(seed, 8, 100) * (randn(seed + 9, 8, 100) > 0.8)
+    R = np.cov((randn(seed, 100, 8) @ loadings + 0.1 * randn(seed, 100, 100)).T)
+    W = hecgd_components(np.eye(100), -R, 0.1 * 3**seed, 30, rng=0, verbose=False).W
+    assert_allclose(W.T @ W, np.eye(30), rtol=0, atol=1e-10)
+
+
+def test_a_budget_on_a_kernel_saved_with_five_decimals():
+    K = kernel(sample("moons", 600))
+    exact, coarse = (components(*pca(A), 0, 3, max_support=30) for A in (K, K.round(5)))
+    assert_allclose(coarse.costs, exact.costs, rtol=0.02)
+
+
 def test_classic_components_are_the_page_loop():
     _, C, D, be = small_pca()
     rng, W = np.random.default_rng(5), np.empty((60, 0))

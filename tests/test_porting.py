@@ -207,6 +207,11 @@ def test_both_threads_of_a_large_scan_report(index):
             solve(identity[0], bad, identity, 1)
 
 
+@pytest.mark.parametrize(("c", "d"), [(1e-100, 1e100), (1e100, 1e-100), (1e-150, 1e-150)])
+def test_extreme_units(c, d):
+    assert_allclose(solve(1e200 * w, c * C, d * D, be * d / c).w * c**0.5, solve(w, C, D, be).w)
+
+
 def test_rounding_in_C_is_tolerated():
     twins = np.r_[:80, :10]
     K, cost = C[np.ix_(twins, twins)], D[np.ix_(twins, twins)]

@@ -55,14 +55,27 @@ if isfield(p.opt, 'errfun')
 end
 try
     [r.w, r.elg, r.plg] = hecgd(r.w0, p.C, p.D, p.be, p.W, p.opt);
-    twin = r.w0 .* (1 + eps * (mod((1:numel(r.w0))', 9) - 4));
-    [~, r.twin_elg, r.twin_plg] = hecgd(twin, p.C, p.D, p.be, p.W, p.opt);
+    [r.twin_elg, r.twin_plg] = twin(p, r);
     r.errsokm_w = [r.w0, r.w(:), r.w0 .* (r.w0 >= median(r.w0))];
     for k = 1:3
         [r.errsokm_E(k), r.errsokm_G(:, k)] = errsokm(r.errsokm_w(:, k), p.D, p.be);
     end
 catch failure
     r.failure = failure.message;
+end
+end
+
+
+function [twin_elg, twin_plg] = twin(p, r)
+% Of six runs from starts moved by a few ulps, return the one that strays furthest.
+% A single one can be lucky, and hide how much the iteration amplifies rounding.
+furthest = -1;
+for k = [1 2 4 5 7 8]
+    start = r.w0 .* (1 + eps * (mod(k * (1:numel(r.w0))', 9) - 4));
+    [w, elg, plg] = hecgd(start, p.C, p.D, p.be, p.W, p.opt);
+    if ~(norm(w - r.w) <= furthest)
+        [furthest, twin_elg, twin_plg] = deal(norm(w - r.w), elg, plg);
+    end
 end
 end
 

@@ -664,13 +664,10 @@ class _Pool:
 
     def __init__(self, descent: _Descent, members: Array, known: Array | None = None) -> None:
         """`known` holds the blocks of C and D for the first members."""
-        pencil, old = descent.pencil, 0 if known is None else known.shape[1]
+        pencil, known = descent.pencil, np.empty((2, 0, 0)) if known is None else known
         self.descent, self.be, self.members = descent, descent.be, members
         self.scale, self.normals = pencil.scale[members], descent.normals.take(members, axis=1)
-        self.blocks = np.empty((2, len(members), len(members)))
-        self.blocks[:, :old, :old] = known
-        self.blocks[:, old:] = pencil.blocks(members[old:], members)
-        self.blocks[:, :old, old:] = self.blocks[:, old:, :old].swapaxes(1, 2)
+        self.blocks = _bordered(known, pencil.blocks(members[known.shape[1] :], members))
         # Past this sum of C_ii y_i^2, half the digits of y'Cy are lost to cancellation.
         self.limit = pencil.noise**-0.5
         self.problem = self.blocks, self.normals, self.scale, self.be  # As the kernels take it.
@@ -704,7 +701,7 @@ class _Pool:
         while size < filled:
             size = min(size + 1 + size // 5, filled)
             y = path[size - 1]
-            if _restrain(y, self.normals):
+            if not len(Q) or _restrain(y, Q):
                 cost = _evaluate(self.problem, y, point)
                 if C.diagonal() @ y**2 < self.limit:
                     seeds.append((cost, y))
@@ -751,16 +748,6 @@ class _Pool:
         model = np.empty((k, k)), np.empty((len(self.normals) + 1, k)), np.empty(k)
         rank, concavity = _model(self.problem, point, signs, slopes, free, model)
         return model[0], model[1][:rank], model[2], concavity
-
-
-def _restrain(y: Array, normals: Array) -> bool:
-    """Make y orthogonal to the normals on its own support, and say if anything is left."""
-    if not len(normals):
-        return True
-    mask, before = np.abs(np.sign(y)), np.abs(y).max()
-    _project(y, _basis(normals * mask), mask)
-    y[np.abs(y) < 1e-14 * before] = 0
-    return np.abs(y).max() > 1e-3 * before
 
 
 def _convexify(hessian: Array, concavity: float, lowest_rung: int) -> tuple[Array, int]:
@@ -832,6 +819,7 @@ class _Subspace:
         self.pencil, self.wanted = pencil, wanted
         self.previous = self.latest = np.empty((0, 0))  # The weights of recent Ritz vectors.
         self.basis, self.normals = np.empty((3, 0, pencil.N)), np.empty((0, pencil.N))
+        self.projected = np.empty((3, 0, 0))  # The diagonal of C, then C and D, in the basis.
         self.solve: Callable[[Array], Array] | None = None
         self.errors: list[float] = []  # Of the lowest vector, since the last factorisation.
 
@@ -840,7 +828,7 @@ class _Subspace:
         if self.basis.shape[1] > 64 + 3 * self.wanted:
             self._shrink()
         if self.basis.size:
-            self.basis = _complement(normals @ self.basis[0].T) @ self.basis
+            self._combine(_complement(normals @ self.basis[0].T))
 
     def approximate(self, be: float) -> tuple[Array, Array]:
         """Return the lowest eigenvalues and vectors, well enough to tell which points matter."""
@@ -896,7 +884,7 @@ class _Subspace:
         if self.basis.size:
             return
         if pencil.N - len(normals) <= 64:
-            self.basis = pencil.multiply(_complement(normals))
+            self._append(_complement(normals))
         elif rough:
             # A kernel's eigenvectors are close to those of a sample, which cost no full product.
             size = min(40 + pencil.N // 100, 256) + 6 * (self.wanted + len(normals))
@@ -904,7 +892,7 @@ class _Subspace:
             Z = _complement(normals.take(index, axis=1))
             blocks, gram = Z @ pencil.blocks(index, index) @ Z.T, Z * pencil.share_C[index] @ Z.T
             vectors = pencil.lowest(blocks, gram, 2 * self.wanted + 1)[1] @ Z
-            self.basis = pencil.multiply(_embed(_basis(_unit_rows(vectors)), index, pencil.N))
+            self._append(_embed(_basis(_unit_rows(vectors)), index, pencil.N))
         if not self.basis.size:
             self._extend(base.generic_vectors(self.wanted, pencil.N, seed=1))
 
@@ -937,7 +925,7 @@ class _Subspace:
         size = self.basis.shape[1]
         previous = np.pad(self.previous, ((0, 0), (0, size)))[:, :size]
         self._ritz(2 * self.wanted + 8)
-        self.basis = _basis(_unit_rows(np.vstack([self.latest, previous]))) @ self.basis
+        self._combine(_basis(_unit_rows(np.vstack([self.latest, previous]))))
 
     def _is_slow(self, goal: float) -> bool:
         """Whether reaching the goal at the recent rate would cost more than a factorisation."""
@@ -950,12 +938,21 @@ class _Subspace:
         rows = np.vstack([self.normals, self.basis[0], _unit_rows(vectors)])
         old = len(rows) - len(vectors)
         new = rows[old : _orthonormalise(rows, old, np.ones(self.pencil.N), _DEPENDENT)]
-        self.basis = np.concatenate([self.basis, self.pencil.multiply(new)], axis=1)
+        self._append(new)
         return len(new) > 0
 
+    def _append(self, rows: Array) -> None:
+        points = self.pencil.multiply(rows)
+        self.basis = np.concatenate([self.basis, points], axis=1)
+        points[0] *= self.pencil.share_C
+        self.projected = _bordered(self.projected, points @ self.basis[0].T)
+
+    def _combine(self, weights: Array) -> None:
+        self.basis, self.projected = weights @ self.basis, weights @ self.projected @ weights.T
+
     def _ritz(self, count: int) -> tuple[Array, Array]:
-        V, pencil, self.previous = self.basis[0], self.pencil, self.latest[: self.wanted]
-        values, self.latest = pencil.lowest(self.basis[1:] @ V.T, V * pencil.share_C @ V.T, count)
+        self.previous = self.latest[: self.wanted]
+        values, self.latest = self.pencil.lowest(self.projected[1:], self.projected[0], count)
         return values, self.latest @ self.basis
 
 
@@ -1296,6 +1293,15 @@ def _complement(rows: Array) -> Array:
     return np.linalg.qr(rows.T, mode="complete")[0].T[len(rows) :]
 
 
+def _bordered(known: Array, rows: Array) -> Array:
+    """Extend a stack of symmetric matrices by their last rows."""
+    old, size = known.shape[1], rows.shape[2]
+    stack = np.empty((len(rows), size, size))
+    stack[:, :old, :old], stack[:, old:] = known, rows
+    stack[:, :old, old:] = rows[:, :, :old].swapaxes(1, 2)
+    return stack
+
+
 def _embed(values: Array, index: Array, N: int) -> Array:
     full = np.zeros((*values.shape[:-1], N))
     full[..., index] = values
@@ -1628,6 +1634,20 @@ def _evaluate(problem: Any, y: Array, point: Array) -> float:
         point[0, i], point[1, i], point[2, i] = y[i], point[1, i] * factor, point[2, i] * factor
     quadratic, l1, l2 = _measure(point, scale)
     return quadratic + be * l1 * l1 / l2
+
+
+@base.jit
+def _restrain(y: Array, normals: Array) -> bool:
+    """Make y orthogonal to the normals on its own support, and say if anything is left."""
+    frame, mask, before = np.empty((len(normals), len(y))), np.empty(len(y)), 0.0
+    for i in range(len(y)):
+        mask[i], before = y[i] != 0, max(before, abs(y[i]))
+        for row in range(len(normals)):
+            frame[row, i] = normals[row, i] * mask[i]
+    _project(y, frame[: _orthonormalise(frame, np.intp(0), mask, _DEPENDENT)], mask)
+    for i in range(len(y)):
+        y[i] *= abs(y[i]) > 1e-14 * before
+    return _dot(y, y, mask) > 1e-6 * before**2
 
 
 @base.jit

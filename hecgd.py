@@ -617,15 +617,16 @@ def _recruit(wanted: Array, urge: Array) -> Array:
 def _seeds(descent: _Descent, values: Array, features: Array) -> Iterator[tuple[_Pool, Array]]:
     """Yield sparse points to descend from, best first. `features` are C times the eigenvectors.
 
-    The cost has many local minima. So imitate each eigenvector that could win, and blends of them,
-    then the best result without each of its largest weights, and settle each roughly in one pool.
-    Narrow supports get more trials: theirs are cheaper, and their minima differ more.
+    The cost has many local minima. So imitate the lowest eigenvector at two sizes, then each other
+    one that could win and blends of them, then the best result without each of its largest
+    weights. Narrow supports get more trials: theirs are cheaper, and their minima differ more.
     """
     pool, path = _first_pool(descent, values, features)
     if not path:
         return
     lowest, length, features = values[0], norm(features[0]), features.take(pool.members, axis=1)
-    trials = [pool.rough_minimum(path[0][1])]
+    wider = [y for _, y in path if np.count_nonzero(y) > 2 * np.count_nonzero(path[0][1]) + 1]
+    trials = [pool.rough_minimum(y) for y in [path[0][1], *wider[:1]]]
 
     def attempt(effort: int, feature: Array, most: int, banned: Any = None) -> None:
         if sum(np.count_nonzero(y) for _, y in trials) < effort:
@@ -634,8 +635,8 @@ def _seeds(descent: _Descent, values: Array, features: Array) -> Iterator[tuple[
 
     for value, feature in zip(values[1:3], features[1:3], strict=True):
         for cos, sin in ((0.0, 1.0), (0.5**0.5, 0.5**0.5), (0.5**0.5, -(0.5**0.5))):
-            if sin**2 * (value - lowest) < 1.5 * (min(trials, key=_BY_COST)[0] - lowest):
-                attempt(100, cos * features[0] + sin * feature, 48)
+            if sin**2 * (value - lowest) < 2.5 * (min(trials, key=_BY_COST)[0] - lowest):
+                attempt(150, cos * features[0] + sin * feature, 48)
     for rank in range(min(3, len(pool.members))):
         best = min(trials, key=_BY_COST)[1]
         attempt(40, pool.blocks[0] @ best, 16, np.argsort(-np.abs(best * pool.scale))[rank])
@@ -833,17 +834,17 @@ class _Subspace:
     def approximate(self, be: float) -> tuple[Array, Array]:
         """Return the lowest eigenvalues and vectors, well enough to tell which points matter."""
         self._seed(rough=True)
-        pencil = self.pencil
+        # On large input, products are dear and a dense factor would outweigh a sparse solution.
+        pencil, small = self.pencil, self.pencil.N <= 1024
+        accuracy, may_factor = 0.05 if small else 0.3, small or pencil.factoriser.is_sparse
         for _ in range(16):
             values, vectors = self._ritz(self.wanted + 2)
             if not len(values):
                 break
             residuals = self._residuals(vectors[:, : self.wanted])[0]
-            goal = 0.3 * max(be, min(abs(values[0]), pencil.typical - values[0]))
+            goal = accuracy * max(be, min(abs(values[0]), pencil.typical - values[0]))
             if norm(residuals[0]) <= goal * norm(vectors[1, 0]):
                 break
-            # A large dense factor would take more memory than a sparse solution should.
-            may_factor = pencil.factoriser.is_sparse or pencil.N <= 1024
             if not self._expand(residuals, vectors[:, : self.wanted], values[0], goal * may_factor):
                 break
         return values, vectors

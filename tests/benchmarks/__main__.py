@@ -137,9 +137,9 @@ def smooth(report):
                 print(f"  {name:24} {type(error).__name__}")
                 continue
             v = vectors[:, 0]
-            value = report.row(name, theirs, v, p)[1]
+            value = report.row(name, theirs, v, p, peak_megabytes(solver))[1]
             if np.linalg.norm(p.D @ v - value * (p.C @ v)) < 10 * residual:
-                times += [theirs] * bool(abs(value - cost) < 1e-6 * abs(cost))
+                times += [theirs] if abs(value - cost) < 1e-6 * abs(cost) else []
         if times:
             report.target(f"be = 0, {title}: SciPy / ours", min(times) / seconds, at_least=2)
 

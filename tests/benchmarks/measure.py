@@ -46,7 +46,7 @@ class Report:
     def solver(self, name, run, p):
         """Time a function that returns w, and print its row. Return seconds and cost."""
         seconds, w = timed(run)
-        return self.row(name, seconds, w, p, peak_megabytes(run) if seconds < 3 else np.nan)
+        return self.row(name, seconds, w, p, peak_megabytes(run))
 
     def row(self, name, seconds, w, p, megabytes=np.nan):
         cost = w @ (p.D @ w) + p.be * yardstick.penalty(w)

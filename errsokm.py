@@ -464,6 +464,7 @@ def jit(function: Callable[..., Any]) -> Any:
     function.__qualname__ = f"{function.__module__}.{function.__name__}"
     # These two fastmath flags let sums vectorise, and still let NaN and Inf through.
     options: Any = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+    options["no_cfunc_wrapper"] = True  # Nothing calls that wrapper, and it takes time to compile.
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:

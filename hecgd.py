@@ -561,12 +561,15 @@ def _minimise_sparse(begin: Callable[[], _Descent], subspace: _Subspace) -> _Des
     rival = min([origin.start, *targets.swapaxes(0, 1)[:1].copy()], key=origin.cost)
     if run is not origin and not run.improves(rival, ties=rival is origin.start):
         return run
-    support, run = np.flatnonzero(rival[0]), begin()
-    if len(support) <= _MAX_POOL:
-        return _descend(run, _Pool(run, support), rival[0, support])
-    run.offer(rival)
-    run.give_up(_TOO_WIDE)
-    return run
+    support, other = np.flatnonzero(rival[0]), begin()
+    if len(support) > _MAX_POOL:
+        other.offer(rival)
+        other.give_up(_TOO_WIDE)
+        return other
+    _descend(other, _Pool(other, support), rival[0, support])
+    # An eigenvector may owe its low cost to weights that cancel. Then it is no true rival.
+    misled = other.log.reason == _RUNAWAY and run.best is not run.start
+    return run if misled and run.log.converged else other
 
 
 def _descend(descent: _Descent, pool: _Pool, y: Array) -> _Descent:
@@ -669,8 +672,8 @@ class _Pool:
         self.descent, self.be, self.members = descent, descent.be, members
         self.scale, self.normals = pencil.scale[members], descent.normals.take(members, axis=1)
         self.blocks = _bordered(known, pencil.blocks(members[known.shape[1] :], members))
-        # Past this sum of C_ii y_i^2, half the digits of y'Cy are lost to cancellation.
-        self.limit = pencil.noise**-0.5
+        # Past this sum of C_ii y_i^2, cancellation costs y'Cy its ninth digit, or half of them.
+        self.limit = min(2e6, pencil.noise**-0.5)
         self.problem = self.blocks, self.normals, self.scale, self.be  # As the kernels take it.
 
     def revised(self, wanted: Array) -> _Pool:
@@ -698,20 +701,29 @@ class _Pool:
             metric[banned, banned] = 0
         path = np.zeros((min(most, len(C)), len(C)))
         filled = _pursue(metric, feature, path, np.empty(path.shape), np.zeros(path.shape))
-        seeds, size, point = [], 0, np.empty((3, len(C)))
+        seeds, size = [], 0
         while size < filled:
             size = min(size + 1 + size // 5, filled)
             y = path[size - 1]
-            if not len(Q) or _restrain(y, Q):
-                cost = _evaluate(self.problem, y, point)
-                if C.diagonal() @ y**2 < self.limit:
-                    seeds.append((cost, y))
+            if (not len(Q) or _restrain(y, Q)) and (price := self._price(y)) < math.inf:
+                seeds.append((price, y))
         return sorted(seeds, key=_BY_COST)
 
     def rough_minimum(self, y: Array) -> _Seed:
         if self.settle(y, np.sign(y), 0.1, self.descent.options.Nit_inner) == _RUNAWAY:
             return math.inf, y
-        return _evaluate(self.problem, y, np.empty((3, len(y)))), y
+        return self._price(y), y
+
+    def _price(self, y: Array) -> float:
+        """Rank a seed by its cost, plus a charge for large weights that cancel.
+
+        Such weights on close points defeat the penalty, and lead to minima that are not sparse.
+        """
+        cost = _evaluate(self.problem, y, np.empty((3, len(y))))
+        magnitude = self.blocks[0].diagonal() @ y**2
+        if not magnitude < self.limit:
+            return math.inf
+        return cost + 10 * self.be * math.log10(max(magnitude / 300, 1))
 
     def settle(self, y: Array, signs: Array, goal: float, steps: int) -> str:
         """Move y in place to a local minimum within the pool, and say how that ended.

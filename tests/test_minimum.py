@@ -166,6 +166,17 @@ def test_duplicated_samples(copies, strength):
     assert np.abs(result.w).max() < 1
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_close_points_do_not_draw_the_weights_into_cancelling(seed):
+    rng = np.random.default_rng(seed)
+    X = sample(["moons", "roll"][seed % 2], 800, seed)[:, : 1 + seed % 3]
+    K = kernel(X, "rbf", rng.choice([0.5, 1, 4]))
+    problem = *pca(K), pca_eigenvalue(K) * 10 ** rng.uniform(-2.5, -1)
+    result = solve(randn(seed, 800), *problem)
+    assert_minimum(result, *problem)
+    assert np.abs(result.w).max() < 1000
+
+
 def test_twins_stay_tame_where_the_cost_has_no_minimum():
     K = kernel(np.tile(sample("digits", 150), (2, 1)))
     with pytest.warns(ConvergenceWarning, match="duplicate"):

@@ -1,4 +1,4 @@
-"""The benchmark's problems, on two sets of data. The solver was tuned on the first alone."""
+"""The benchmark's problems, on two sets of data. The solver is tuned on the first alone."""
 
 from functools import lru_cache
 from typing import NamedTuple

@@ -133,7 +133,7 @@ def as_matrix(value: Any, name: str, N: int | None = None) -> Matrix:
     if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
         raise ValueError(f"{name} must be a square matrix, not of shape {shape}")
     if N is not None and shape[0] != N:
-        raise ValueError(f"{name} has shape {shape}, but there are {N} weights in w and rows in C")
+        raise ValueError(f"{name} has shape {shape}, but must be {N} x {N}: a row for each weight")
     return kind(value, name)
 
 

@@ -120,14 +120,12 @@ def as_nonnegative(value: Any, name: str) -> float:
 def as_matrix(value: Any, name: str, N: int | None = None) -> Matrix:
     """Wrap a square matrix, of size N if that is given. Its values are not checked yet."""
     kind: type[Dense | Sparse | Operator]
-    if isinstance(value, np.ndarray) or not hasattr(value, "shape"):
-        kind = Dense
-    elif isinstance(value, LinearOperator):
+    if isinstance(value, LinearOperator):
         kind = Operator
+    elif scipy.sparse.issparse(value):
+        kind = Sparse
     else:
-        kind = Sparse if scipy.sparse.issparse(value) else Dense
-    if kind is Dense:
-        value = as_real(value, name)
+        kind, value = Dense, as_real(value, name)
         value = value.reshape(1, 1) if value.size == 1 else value
     shape = value.shape
     if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
@@ -192,6 +190,12 @@ class Matrix:
         bits = int(np.bitwise_or.reduce(self.sample.view(np.int64), axis=None))
         return bits % 2**29 == 0 and bits % 2**33 != 0
 
+    @property
+    def is_symmetric(self) -> bool:
+        """False until the asymmetry has been measured."""
+        return self.asymmetry <= _SYMMETRIC
+
+    @cached_property
     def exact_diagonal(self) -> Array:
         return self.diagonal
 
@@ -247,7 +251,7 @@ class Dense(Matrix):
         return np.concatenate([self.A[0, :64], self.A[:64, 0], self.diagonal])
 
     def times(self, X: Array) -> Array:
-        symmetric = self.asymmetry <= _SYMMETRIC
+        symmetric = self.is_symmetric
         if symmetric and 2 * np.count_nonzero(X) < X.size:
             Y = np.zeros(X.shape)
             _add_rows(self.A, X, Y)
@@ -263,13 +267,13 @@ class Dense(Matrix):
         return Y, exceeded
 
     def rows(self, index: Array | slice) -> Array:
-        if self.asymmetry <= _SYMMETRIC:
+        if self.is_symmetric:
             return self.A[index]
         return (self.A[index] + self.A.T[index]) / 2
 
     def block(self, rows: Array, columns: Array) -> Array:
         block = np.empty((len(rows), len(columns)))
-        _gather(self.A, rows, columns, self.asymmetry <= _SYMMETRIC, block)
+        _gather(self.A, rows, columns, self.is_symmetric, block)
         return block
 
     def _sweep(self, X: Array, triangle: bool, bounds: Array) -> tuple[Array, bool]:
@@ -310,7 +314,7 @@ class Sparse(Matrix):
 
     def times(self, X: Array) -> Array:
         Y = np.array([self.A @ x for x in X])
-        return Y if self.asymmetry <= _SYMMETRIC else (Y + (self.A.T @ X.T).T) / 2
+        return Y if self.is_symmetric else (Y + (self.A.T @ X.T).T) / 2
 
     def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
         require_finite(self.A.data, self.name)
@@ -323,7 +327,7 @@ class Sparse(Matrix):
 
     def block(self, rows: Array, columns: Array) -> Array:
         block = self.A[rows][:, columns].toarray()
-        if self.asymmetry <= _SYMMETRIC:
+        if self.is_symmetric:
             return block
         return (block + self.A[columns][:, rows].toarray().T) / 2
 
@@ -348,8 +352,9 @@ class Operator(Matrix):
     @cached_property
     def diagonal(self) -> Array:
         size = np.linalg.norm(self.sample) / math.sqrt(2 * self.N)
-        return self.exact_diagonal() if self.knows_diagonal else np.full(self.N, size)
+        return self.exact_diagonal if self.knows_diagonal else np.full(self.N, size)
 
+    @cached_property
     def exact_diagonal(self) -> Array:
         if not hasattr(self.A, "diagonal"):
             groups = np.array_split(np.arange(self.N), 1 + self.N // 256)
@@ -361,7 +366,7 @@ class Operator(Matrix):
 
     def times(self, X: Array) -> Array:
         Y = self._apply(X)
-        if self.asymmetry <= _SYMMETRIC:
+        if self.is_symmetric:
             return Y
         try:
             # Only rmatvec says plainly that it is missing, so it goes first.

@@ -538,7 +538,7 @@ class _Selection:
 # ---- be > 0: Newton's method on the support -----------------------------------------------------
 
 
-_Seed = tuple[float, Array]  # A cost, and the weights in a pool that have it.
+_Seed = tuple[float, Array]  # A price to rank by, and the weights in a pool that have it.
 _BY_COST = itemgetter(0)
 _LOOSE = 0.01  # The optimality that is enough while the pool still lacks points.
 _TOO_WIDE = f"Not converged: over {_MAX_POOL} weights are in play. Raise be, or use be = 0"
@@ -1134,7 +1134,7 @@ class _Pencil:
         base.require_finite(c, "C")
         base.require_finite(d, "D")
         self.slack = (1e-6 if self.C.is_single else 1e-10) * c.max()
-        if c.min() < -self.slack or c.max() < 0:
+        if c.min() < -self.slack:
             raise self._not_definite(f"its diagonal entry {c.argmin()} is negative")
         self.diagonal_C = c = np.maximum(c, 0)
         quotients = d[c > 0] / c[c > 0]
@@ -1207,9 +1207,7 @@ class _Pencil:
         return blocks
 
     def exact_diagonals(self) -> Array:
-        return (
-            np.array([self.C.exact_diagonal(), self.D.exact_diagonal() / self.unit]) * self.scale**2
-        )
+        return np.array([self.C.exact_diagonal, self.D.exact_diagonal / self.unit]) * self.scale**2
 
     def restrict(self, index: Array, starts: Array | None = None) -> _Pencil:
         starts = np.empty((0, len(index))) if starts is None else starts

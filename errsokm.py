@@ -33,20 +33,22 @@ from __future__ import annotations
 import math
 import threading
 from collections.abc import Callable
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 import numba
 import numpy as np
-import scipy.linalg
 import scipy.sparse
+from numba.core.caching import FunctionCache
 from numpy.typing import NDArray
-from scipy.sparse.linalg import LinearOperator
+from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 __version__ = "0.1.0"
 __all__ = ["errsokm"]
 
 Array = NDArray[Any]
+EPS = 2.0**-52  # The spacing of float64 numbers at 1.
 
 
 def errsokm(w: Any, D: Any, be: Any) -> tuple[float, Array]:
@@ -67,11 +69,11 @@ def errsokm(w: Any, D: Any, be: Any) -> tuple[float, Array]:
     G : ndarray, in the shape of `w`
         It takes the slope of ``|x|`` at 0 to be 0.
     """
-    w, shape = as_vector(w, "w")
-    be = as_nonnegative(be, "be")
-    matrix = as_matrix(D, "D", len(w))
-    G = np.empty(len(w))
-    E = cost_and_gradient(w, matrix.times(w[None])[0], be, G)
+    with np.errstate(all="ignore"):  # The caller's np.seterr must not change the outcome.
+        w, shape = as_vector(w, "w")
+        be = as_nonnegative(be, "be")
+        G = np.empty(len(w))
+        E = cost_and_gradient(w, as_matrix(D, "D", len(w)).times(w[None])[0], be, G)
     if not math.isfinite(E):  # Any bad entry ends up here, so good input pays for no search.
         require_finite(w, "w")
         if not w.any():
@@ -83,17 +85,23 @@ def errsokm(w: Any, D: Any, be: Any) -> tuple[float, Array]:
 # ---- Input coercion -----------------------------------------------------------------------------
 
 
-def as_real(value: Any, name: str) -> Array:
-    """Return a dense float64 array, which may share memory with `value`."""
-    if type(value) is not np.ndarray:
+def as_array(value: Any, name: str) -> Array:
+    """Return a dense array of real numbers in their own dtype. It may share memory with `value`."""
+    if type(value) is not np.ndarray or value.dtype == object:
         if np.ma.is_masked(value):
             raise ValueError(f"{name} has masked entries: fill or remove them")
         try:
             value = value.toarray() if scipy.sparse.issparse(value) else np.asarray(value)
+            if value.dtype == object:  # As from pandas' nullable types: infer the dtype afresh.
+                value = np.array(value.tolist())
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name} is not a numeric array: {error}") from None
     require_real(value.dtype, name)
-    return value.astype(np.float64, copy=False)
+    return value
+
+
+def as_real(value: Any, name: str) -> Array:
+    return as_array(value, name).astype(np.float64, copy=False)
 
 
 def as_vector(value: Any, name: str) -> tuple[Array, tuple[int, ...]]:
@@ -120,12 +128,12 @@ def as_nonnegative(value: Any, name: str) -> float:
 def as_matrix(value: Any, name: str, N: int | None = None) -> Matrix:
     """Wrap a square matrix, of size N if that is given. Its values are not checked yet."""
     kind: type[Dense | Sparse | Operator]
-    if isinstance(value, LinearOperator):
+    if hasattr(value, "matvec") and hasattr(value, "shape"):
         kind = Operator
     elif scipy.sparse.issparse(value):
         kind = Sparse
     else:
-        kind, value = Dense, as_real(value, name)
+        kind, value = Dense, as_array(value, name)
         value = value.reshape(1, 1) if value.size == 1 else value
     shape = value.shape
     if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
@@ -139,7 +147,13 @@ def require_real(dtype: np.dtype[Any], name: str) -> None:
     if dtype.kind == "c":
         raise TypeError(f"{name} is complex: pass {name}.real if the imaginary part is rounding")
     if dtype.kind not in "fiub":
-        raise TypeError(f"{name} must hold real numbers, not values of dtype {dtype}")
+        hint = ": fill any missing values" if dtype.kind == "O" else ""
+        raise TypeError(f"{name} must hold real numbers, not values of dtype {dtype}{hint}")
+
+
+def spacing(dtype: np.dtype[Any]) -> float:
+    """Return the relative spacing of a dtype's values, once they are held in float64."""
+    return float(np.finfo(dtype).eps) if dtype.kind == "f" and dtype.itemsize < 8 else EPS
 
 
 def require_finite(array: Array, name: str) -> None:
@@ -151,8 +165,13 @@ def require_finite(array: Array, name: str) -> None:
 
 _SYMMETRIC = 1e-13  # Relative asymmetry that rounding in the test itself can cause.
 _THREADED = 2_500_000  # Entries in a matrix before a second thread repays its start.
+_HALF_TRIANGLE = 0.7  # This share of the rows holds half of a lower triangle.
+_BLAS_VECTORS = 8  # Past this many vectors, arithmetic costs more than reading both triangles.
+_DENSE_SUBMATRIX = 2048  # The largest submatrix that is made dense: 32 MB.
 _BLOCK_ENTRIES = 1 << 23  # The most that an operator is handed at once: 64 MB.
 _SMALL_OPERATOR = 512  # Up to this size, an operator's diagonal is computed from products.
+_NONLINEAR = 0.01  # No rounding takes an operator's products this far from being linear.
+_ROUNDINGS = 16  # An operator's asymmetry is rounding if it is within this many of its errors.
 _NO_BOUNDS = np.empty(0)
 
 
@@ -172,23 +191,14 @@ class Matrix:
     A: Any
     name: str
     N: int
+    spacing: float  # The relative spacing of the values, by their dtype.
+    product_error = EPS  # The relative rounding in a product.
     asymmetry = math.inf
     knows_diagonal = True
 
     @cached_property
     def diagonal(self) -> Array:
         raise NotImplementedError
-
-    @property
-    def sample(self) -> Array:
-        """Some values that show the matrix's precision."""
-        raise NotImplementedError
-
-    @cached_property
-    def is_single(self) -> bool:
-        """Whether the values came through float32: they fill its digits, and no more."""
-        bits = int(np.bitwise_or.reduce(self.sample.view(np.int64), axis=None))
-        return bits % 2**29 == 0 and bits % 2**33 != 0
 
     @property
     def is_symmetric(self) -> bool:
@@ -220,7 +230,7 @@ class Matrix:
 
     def restrict(self, index: Array) -> Matrix:
         """Return the principal submatrix, made dense only if it is small."""
-        if len(index) <= 2048:
+        if len(index) <= _DENSE_SUBMATRIX:
             return Dense(self.block(index, index), self.name)
 
         def product(X: Array) -> Array:
@@ -235,7 +245,8 @@ class Matrix:
 
 class Dense(Matrix):
     def __init__(self, A: Array, name: str) -> None:
-        self.name, self.N = name, len(A)
+        self.name, self.N, self.spacing = name, len(A), spacing(A.dtype)
+        A = A.astype(np.float64, copy=False)
         flags = A.flags
         if flags.f_contiguous:
             A = A.T  # It has the same symmetric part, so Fortran order needs no copy.
@@ -246,17 +257,13 @@ class Dense(Matrix):
     def diagonal(self) -> Array:
         return self.A.diagonal().copy()
 
-    @property
-    def sample(self) -> Array:
-        return np.concatenate([self.A[0, :64], self.A[:64, 0], self.diagonal])
-
     def times(self, X: Array) -> Array:
         symmetric = self.is_symmetric
         if symmetric and 2 * np.count_nonzero(X) < X.size:
             Y = np.zeros(X.shape)
             _add_rows(self.A, X, Y)
             return Y
-        if symmetric and len(X) > 8:  # Now arithmetic costs more than reading both triangles.
+        if symmetric and len(X) > _BLAS_VECTORS:
             return X @ self.A
         return self._sweep(X, symmetric, _NO_BOUNDS)[0][0]
 
@@ -282,7 +289,8 @@ class Dense(Matrix):
         if N * N < _THREADED:
             return out, _sweep_rows(self.A, X, out, 0, N, triangle, bounds)
         # A thread that ends with the call is safe under fork and under callers' threads.
-        split, other, found = int(N * (0.7 if triangle else 0.5)), np.zeros(out.shape), []
+        split = int(N * (_HALF_TRIANGLE if triangle else 0.5))
+        other, found = np.zeros(out.shape), []
 
         def sweep_top() -> None:
             found.append(_sweep_rows(self.A, X, other, 0, split, triangle, bounds))
@@ -291,13 +299,12 @@ class Dense(Matrix):
         thread.start()
         exceeded = _sweep_rows(self.A, X, out, split, N, triangle, bounds)
         thread.join()
-        with np.errstate(invalid="ignore"):  # The caller reports Inf by name.
-            return out + other, found[0] or exceeded
+        return out + other, found[0] or exceeded
 
 
 class Sparse(Matrix):
     def __init__(self, A: Any, name: str) -> None:
-        self.name, self.N = name, A.shape[0]
+        self.name, self.N, self.spacing = name, A.shape[0], spacing(A.dtype)
         require_real(A.dtype, name)
         if A.format not in ("csr", "csc") or A.dtype != np.float64 or not A.has_canonical_format:
             A = A.copy().astype(np.float64).tocsr()  # SciPy tidies in place, so copy first.
@@ -307,10 +314,6 @@ class Sparse(Matrix):
     @cached_property
     def diagonal(self) -> Array:
         return self.A.diagonal()
-
-    @property
-    def sample(self) -> Array:
-        return self.A.data[:4096]
 
     def times(self, X: Array) -> Array:
         Y = np.array([self.A @ x for x in X])
@@ -336,32 +339,45 @@ class Sparse(Matrix):
 
 
 class Operator(Matrix):
-    def __init__(self, A: LinearOperator, name: str) -> None:
-        self.A, self.name, self.N = A, name, A.shape[0]
-        self.knows_diagonal = hasattr(A, "diagonal") or self.N <= _SMALL_OPERATOR
+    """Anything that `aslinearoperator` accepts. Four generic products show how it behaves."""
 
-    @cached_property
-    def sample(self) -> Array:
-        """Generic products. They also show the asymmetry, as x'Ay - y'Ax, with no rmatvec."""
+    def __init__(self, A: Any, name: str) -> None:
+        self.A, self.name, self.N = aslinearoperator(A), name, int(A.shape[0])
+        self.given_diagonal = getattr(A, "diagonal", None)
+        self.knows_diagonal = self.given_diagonal is not None or self.N <= _SMALL_OPERATOR
+        self.spacing = spacing(np.dtype(self.A.dtype))
         X = generic_vectors(3, self.N)
-        Y = self._apply(X)
-        forms = X @ Y.T
+        summed = self._apply(X.sum(axis=0, keepdims=True))[0]
+        # If matvec reuses its output, SciPy's default matmat returns one column many times over.
+        for self.takes_blocks in (True, False):
+            Y = self._apply(X)
+            nonlinearity = _relative(Y.sum(axis=0) - summed, Y, 1.0)
+            if nonlinearity < _NONLINEAR:
+                break
+        else:
+            raise ValueError(f"{name} is an operator that is not linear: A(x + y) is not Ax + Ay")
+        self.product_error = max(nonlinearity, EPS)
+        self.row_length = float(np.linalg.norm(Y) / np.linalg.norm(X))
+        forms = X @ Y.T  # x'Ay - y'Ax shows the asymmetry, with no need of rmatvec.
         self.asymmetry = _relative(forms - forms.T, np.linalg.norm(Y), 1.0)
-        return Y.astype(np.float32).astype(float) if self.A.dtype == np.float32 else Y
+
+    @property
+    def is_symmetric(self) -> bool:
+        return self.asymmetry <= max(_SYMMETRIC, _ROUNDINGS * self.product_error)
 
     @cached_property
     def diagonal(self) -> Array:
-        size = np.linalg.norm(self.sample) / math.sqrt(2 * self.N)
-        return self.exact_diagonal if self.knows_diagonal else np.full(self.N, size)
+        return self.exact_diagonal if self.knows_diagonal else np.full(self.N, self.row_length)
 
     @cached_property
     def exact_diagonal(self) -> Array:
-        if not hasattr(self.A, "diagonal"):
-            groups = np.array_split(np.arange(self.N), 1 + self.N // 256)
+        given = self.given_diagonal
+        if given is None:
+            groups = np.array_split(np.arange(self.N), 1 + self.N // _SMALL_OPERATOR)
             return np.concatenate([self.block(group, group).diagonal() for group in groups])
-        diagonal = as_vector(self.A.diagonal(), f"{self.name}.diagonal()")[0]
+        diagonal = as_vector(given() if callable(given) else given, f"{self.name}.diagonal")[0]
         if len(diagonal) != self.N:
-            raise ValueError(f"{self.name}.diagonal() must return {self.N} numbers")
+            raise ValueError(f"{self.name}.diagonal must give {self.N} numbers")
         return diagonal
 
     def times(self, X: Array) -> Array:
@@ -372,7 +388,7 @@ class Operator(Matrix):
             # Only rmatvec says plainly that it is missing, so it goes first.
             transposed = [self._apply(part, True) for part in (X[:1], X[1:]) if len(part)]
         except NotImplementedError:
-            if self.sample.size and self.asymmetry > 2e-6:
+            if self.asymmetry > _ROUNDINGS * spacing(np.dtype(np.float32)):
                 raise ValueError(
                     f"{self.name} is an operator that is not symmetric and has no rmatvec. C must "
                     "be symmetric and positive semidefinite. D needs rmatvec unless it is symmetric"
@@ -394,6 +410,8 @@ class Operator(Matrix):
         return block
 
     def _apply(self, X: Array, transpose: bool = False) -> Array:
+        if len(X) > 1 and not self.takes_blocks:
+            return np.vstack([self._apply(x[None], transpose) for x in X])
         A = self.A
         one, many = (A.rmatvec, A.rmatmat) if transpose else (A.matvec, A.matmat)
         # Copies both ways, since an operator may overwrite its input or reuse its output.
@@ -410,70 +428,37 @@ def _relative(part: Any, whole: Any, weights: Any) -> float:
     return float(part / max(part, whole)) if part else 0.0
 
 
-class Factoriser:
-    """Makes solvers for D - sigma * C + diag(ridge), where the kinds of C and D allow it.
-
-    `cost` is about how many pairs of products one factorisation is worth: inf if out of reach.
-    """
-
-    def __init__(self, C: Matrix, D: Matrix) -> None:
-        self.C, self.D, self.N = C, D, C.N
-        self.is_sparse = isinstance(C, Sparse) and isinstance(D, Sparse)
-        limit = 2048 if isinstance(C, Operator) or isinstance(D, Operator) else 12_000
-        self.cost = 3 if self.is_sparse else 3 + C.N // 60 if limit >= C.N else math.inf
-
-    def solver(self, sigma: float, ridge: Array) -> Callable[[Array], Array] | None:
-        """Return a function that solves for each row, or None if the matrix is not definite."""
-        lapack = scipy.linalg.lapack
-        if not self.is_sparse:
-            shifted = self.C.rows(slice(None)) * -sigma
-            shifted += self.D.rows(slice(None))
-            shifted.flat[:: self.N + 1] += ridge
-            factor, failed = lapack.dpotrf(shifted.T, lower=1, clean=0, overwrite_a=1)
-            solve = partial(scipy.linalg.blas.dtrsv, factor, lower=1)
-            return None if failed else lambda X: np.array([solve(solve(x), trans=1) for x in X])
-        order, place, width, entries = self._banded
-        if width * self.N > 2**25:  # 256 MB.
-            return None
-        band = np.zeros((width, self.N), order="F")
-        for weight, (offsets, columns, values) in zip((-sigma, 1), entries, strict=True):
-            band[offsets, columns] += weight * values
-        band[0] += ridge[order]
-        factor, failed = lapack.dpbtrf(band, lower=1, overwrite_ab=1)
-        return None if failed else lambda X: lapack.dpbtrs(factor, X.T[order], 1)[0][place].T
-
-    @cached_property
-    def _banded(self) -> tuple[Array, Array, int, list[Any]]:
-        """An order with a narrow band, its inverse, the width, and C and D in LAPACK's places."""
-        from scipy.sparse.csgraph import reverse_cuthill_mckee
-
-        pair = [scipy.sparse.coo_array(M.A + M.A.T) / 2 for M in (self.C, self.D)]
-        order = reverse_cuthill_mckee((abs(pair[0]) + abs(pair[1])).tocsr(), symmetric_mode=True)
-        place, entries = np.argsort(order), []
-        for A in pair:
-            offsets = place[A.row] - place[A.col]
-            entries.append([part[offsets >= 0] for part in (offsets, place[A.col], A.data)])
-        return order, place, 1 + max(int(part[0].max(initial=0)) for part in entries), entries
-
-
 # ---- Kernels ------------------------------------------------------------------------------------
 
 
-def jit(function: Callable[..., Any]) -> Any:
-    """Compile on first use, and cache on disk if any directory is writable.
+class _OptionalCache(FunctionCache):
+    """numba's own cache fails the call that it cannot save, as on a full disk."""
 
-    A kernel returns scalars only, because numba mishandles Ctrl-C while it boxes arrays. It never
-    calls a kernel in another file, because the cache would miss edits to that file.
+    def load_overload(self, *arguments: Any) -> Any:
+        with suppress(OSError):
+            return super().load_overload(*arguments)
+
+    def save_overload(self, *arguments: Any) -> None:
+        with suppress(OSError):
+            super().save_overload(*arguments)
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """Compile on first use, and cache on disk where that is possible.
+
+    A kernel that Python calls returns plain scalars only, because numba mishandles Ctrl-C while it
+    boxes anything else. It never calls a kernel in another file, because the cache would miss
+    edits to that file. It must also run as plain Python, for NUMBA_DISABLE_JIT.
     """
     # A cache entry names its module, so each import name needs its own cache files.
     function.__qualname__ = f"{function.__module__}.{function.__name__}"
     # These two fastmath flags let sums vectorise, and still let NaN and Inf through.
     options: Any = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
     options["no_cfunc_wrapper"] = True  # Nothing calls that wrapper, and it takes time to compile.
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:
-        return numba.njit(**options)(function)
+    kernel = numba.njit(**options)(function)
+    with suppress(RuntimeError, OSError):  # There is no folder to cache in.
+        kernel._cache = _OptionalCache(function)
+    return kernel
 
 
 @jit
@@ -486,7 +471,7 @@ def cost_and_gradient(w: Array, Dw: Array, be: float, G: Array) -> float:
         quadratic += w[i] * Dw[i]
     ratio = l1 / l2
     for i in range(len(w)):
-        G[i] = 2 * (Dw[i] + be * ratio * ((w[i] > 0) - (w[i] < 0) - ratio * w[i]))
+        G[i] = 2 * (Dw[i] + be * ratio * (np.sign(w[i]) - ratio * w[i]))
     return quadratic + be * ratio * l1
 
 

@@ -22,7 +22,21 @@
 """Hyper-Ellipsoidal Conjugate Gradient Descent, for sparse kernel PCA, SFA and CCA.
 
 Minimises ``w'Dw + be * |w|_1^2 / |w|_2^2`` subject to ``w'Cw = 1`` and ``w'CW = 0``. To vendor it,
-copy this file and errsokm.py into one folder. Each section uses only the sections below it.
+copy this file and errsokm.py into one folder. Each section uses only the sections below it:
+
+ 1. Public interface
+ 2. Drivers: one component, several, and `reduction`
+ 3. A budget of points
+ 4. be > 0: the search among local minima
+ 5. be > 0: the active-set Newton descent
+ 6. be = 0: Davidson's method
+ 7. A user's cost: quasi-Newton
+ 8. "classic": conjugate gradients
+ 9. The record of a run
+10. The admissible set
+11. The scaled problem and its precision
+12. Linear algebra
+13. Options and input
 
 Please cite R. Vollgraf and K. Obermayer, "Sparse optimization for second order kernel methods",
 IJCNN 2006. This is an independent implementation, with none of their code.
@@ -30,21 +44,26 @@ IJCNN 2006. This is an independent implementation, with none of their code.
 
 from __future__ import annotations
 
+import ctypes
 import difflib
+import enum
+import itertools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import partial
-from operator import itemgetter
+from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
-import scipy.linalg
 import scipy.sparse
-from numba.extending import overload
-from numpy.linalg import LinAlgError, norm
+from numba.extending import get_cython_function_address, overload
+from numpy.linalg import norm
+from scipy.linalg import blas, lapack
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+from scipy.sparse.linalg import splu
 
 if __package__ and not TYPE_CHECKING:
     from . import errsokm as base
@@ -56,16 +75,11 @@ __all__ = ["Components", "ConvergenceWarning", "Result", "hecgd", "hecgd_compone
 
 Array = base.Array
 _Cost = Callable[[Array], tuple[float, Array]]
-
-_EPS = 2.0**-52
-_STATIONARY = 1e-6  # The optimality that counts as converged,
-_EIGENVECTOR = 1e-9  # and the same for be = 0.
-_DEPENDENT = 1e-12  # What is left of a unit vector that lies in the span of others.
-_MAX_POOL = 6000  # The most weights, zero or not, that the Newton solver holds.
-_MAX_BUDGET = 1000
+_Solver = Callable[[Array], Array]
+_T = TypeVar("_T")
 
 
-# ---- Public interface ---------------------------------------------------------------------------
+# ---- 1. Public interface ------------------------------------------------------------------------
 
 
 class ConvergenceWarning(RuntimeWarning):
@@ -121,8 +135,9 @@ def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fie
     Parameters
     ----------
     w : array_like, shape (N,) or (N, 1)
-        The start. It need not meet the constraints.
-    C, D : array_like, sparse matrix or LinearOperator, shape (N, N)
+        The start. It need not meet the constraints. With the built-in cost, "auto" descends from
+        it if at least half of it is zeros. Otherwise it usually sets only the sign.
+    C, D : array_like, sparse matrix or linear operator, shape (N, N)
         C is symmetric and positive semidefinite. D is arbitrary.
     be : float
         Weight of the sparsity penalty, at least 0.
@@ -133,12 +148,14 @@ def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fie
     method : {"auto", "classic"}, default "auto"
         "auto" runs until the point is stationary, and gives exact zeros. "classic" is the
         conjugate-gradient iteration of the MATLAB code, which stops when changes are small.
+    effort : float, default 1
+        Scales the search among local minima under "auto". 0 means a single descent.
     Nit : int, default 100
         The most iterations.
     Nit_inner : int, default 500
-        The most line-search evaluations, Newton steps or products in one iteration.
+        The most line-search evaluations, steps or products in one iteration.
     Nit_restart : int, default 0
-        Reset the conjugate direction after this many iterations. 0 means never.
+        "classic" resets its direction after this many iterations. 0 means never.
     reduction : bool, default False
         Drop for good each weight that falls below ``tol[2]`` in magnitude.
     tol : three floats, default (1e-4, 1e-4, 1e-3)
@@ -149,7 +166,7 @@ def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fie
     symmetry : bool, default True
         The cost is even, so the line search covers half of the ellipse.
     errfun : callable, default errsokm
-        ``errfun(w, D, be)`` returns the cost and its gradient. It receives D untouched.
+        ``errfun(w, D, be)`` returns the cost and its gradient. It receives D and be untouched.
 
     Returns
     -------
@@ -159,20 +176,21 @@ def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fie
     Warns
     -----
     ConvergenceWarning
-        If "auto" reaches a limit or stalls. The best admissible point is returned.
+        If "auto" reaches a limit, stalls or finds no minimum. The point is still admissible.
     """
-    options = _read_options(opt, fields)
-    start, shape = _read_start(w)
-    be = base.as_nonnegative(be, "be")
-    constraints = _read_constraints(W, len(start))
-    cost = options.errfun and _user_cost(options.errfun, shape, D, be)
-    pencil = _Pencil(C, D, start[None], cost)
-    ellipsoid = _Ellipsoid(pencil, pencil.multiply(_basis(_unit_rows(constraints / pencil.scale))))
-    log = _solve(ellipsoid, pencil.starts[:, 0], be, options, _Subspace(pencil))
+    with np.errstate(all="ignore"):  # The caller's np.seterr must not change the outcome.
+        options = _read_options(opt, fields)
+        start, shape = _read_start(w)
+        W = _read_constraints(W, len(start))
+        problem, starts = _read_problem(C, D, be, options.errfun, shape, start[None])
+
+        def solve(problem: _Problem) -> _Log:
+            return _solve(_constrain(problem, W), starts[:, 0], options)
+
+        log = _at_its_precision(solve, problem)
     _report("hecgd", log, options)
-    plg = np.array(log.points).T
-    w = log.points[-1].reshape(shape)
-    return Result(w, np.array(log.costs), plg, log.converged, log.message, log.optimality)
+    w, elg, plg = log.points[-1].reshape(shape), np.array(log.costs), np.array(log.points).T
+    return Result(w, elg, plg, log.converged, log.message, log.optimality)
 
 
 def hecgd_components(
@@ -182,6 +200,7 @@ def hecgd_components(
     n_components: Any,
     opt: Any = None,
     *,
+    W: Any = None,
     max_support: Any = None,
     rng: Any = None,
     **fields: Any,
@@ -194,9 +213,12 @@ def hecgd_components(
         As for `hecgd`. `verbose` prints one line for each component.
     n_components : int
         At most the rank of C.
+    W : array_like, shape (N,) or (N, M), optional
+        Components already found. The new ones are C-orthogonal to these, and only they are
+        returned.
     max_support : int, optional
-        All the components together use at most this many points, chosen for the sum of their
-        costs. With ``be = 0``, W is the exact solution on those points.
+        The new components together use at most this many points, chosen for the sum of their
+        costs. With ``be = 0``, they are the exact solution on those points.
     rng : int, Generator or None, optional
         Draws the starts, through ``numpy.random.default_rng``.
 
@@ -205,21 +227,25 @@ def hecgd_components(
     Components
         With the attributes `W`, `costs`, `support` and `converged`.
     """
-    options = _read_options(opt, fields)
-    be = base.as_nonnegative(be, "be")
-    matrix = base.as_matrix(C, "C")
-    count, budget = _read_sizes(n_components, max_support, matrix.N, options)
-    starts = np.random.default_rng(rng).standard_normal((count, matrix.N))
-    cost = options.errfun and _user_cost(options.errfun, (matrix.N,), D, be)
-    pencil = _Pencil(matrix, D, starts[:0], cost)
-    solver = _components if budget >= matrix.N else partial(_components_on_budget, budget=budget)
-    done = []
-    for number, log in enumerate(solver(pencil, starts, be, options), 1):
+    with np.errstate(all="ignore"):
+        options = _read_options(opt, fields)
+        matrix = base.as_matrix(C, "C")
+        count, budget = _read_sizes(n_components, max_support, matrix.N, options)
+        W = _read_constraints(W, matrix.N)
+        starts = np.random.default_rng(rng).standard_normal((count, matrix.N))
+        problem, _ = _read_problem(matrix, D, be, options.errfun, (matrix.N,), starts[:0])
+        solver = _components if budget >= matrix.N else partial(_on_budget, budget=budget)
+        quiet = replace(options, verbose=False)
+
+        def solve(problem: _Problem) -> list[_Log]:
+            return solver(_constrain(problem, W), starts, quiet)
+
+        logs = _at_its_precision(solve, problem)
+    for number, log in enumerate(logs, 1):
         _report(f"hecgd component {number} of {count}", log, options)
-        done.append((log.points[-1], log.costs[-1], log.converged))
-    points, costs, converged = zip(*done, strict=True)
-    W = np.array(points).T
-    return Components(W, np.array(costs), np.flatnonzero(W.any(axis=1)), all(converged))
+    W, costs = np.array([log.points[-1] for log in logs]).T, [log.costs[-1] for log in logs]
+    converged = all(log.converged for log in logs)
+    return Components(W, np.array(costs), np.flatnonzero(W.any(axis=1)), converged)
 
 
 def _report(title: str, log: _Log, options: _Options) -> None:
@@ -229,758 +255,2711 @@ def _report(title: str, log: _Log, options: _Options) -> None:
         warnings.warn(f"{title}: {log.message}", ConvergenceWarning, stacklevel=3)
 
 
-# ---- Drivers ------------------------------------------------------------------------------------
+# ---- 2. Drivers: one component, several, and `reduction` ----------------------------------------
+
+# A later component that undercuts an earlier one by this share of the first one's terms shows a
+# miss worth the time of going back.
+_CLEARLY_CHEAPER = 0.005
+_SECOND_TRIES = 900  # What going back may cost in all, for each unit of effort. Solving a
+_SOLVE_PRICE = 5  # component again costs this, and one for each constraint.
+_SEARCHED_IN_FULL = 20  # More components than this share the search that so many would get.
+_HINTS = 3  # They start from so many of the displaced components.
+_SECOND_EFFORT = 0.2  # The share of the effort that they get, since they have good starts.
 
 
 def _solve(
-    ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options, subspace: _Subspace
+    ellipsoid: _Ellipsoid,
+    start: Array,
+    options: _Options,
+    subspace: _Subspace | None = None,
+    hints: Sequence[Array] = (),
 ) -> _Log:
-    """Find one component, from a start that need not be admissible."""
-    start = ellipsoid.enter(start)
-    if options.method == "classic" or options.errfun:
-        iterate = _iterate_classic if options.method == "classic" else _iterate_to_rest
-        return iterate(_Walker(ellipsoid, start, be, options))
-    begin = partial(_Descent, ellipsoid, start, be / ellipsoid.pencil.unit, options)
-    subspace.constrain(ellipsoid.normals)
-    log = (_minimise_sparse(begin, subspace) if be else _minimise_smooth(begin(), subspace)).log
+    """Find one component. `start` is a point that need not be admissible.
+
+    For be > 0, `subspace` may hold earlier work, and `hints` more weights to descend from.
+    """
+    problem, entered = ellipsoid.problem, ellipsoid.enter(start)
+    if options.method == "classic":
+        return _minimise_classic(ellipsoid, entered, options)
+    if problem.cost:
+        log = _minimise_quasi_newton(ellipsoid, entered, options)
+    elif problem.be:
+        if 2 * np.count_nonzero(start[0]) <= problem.N:
+            hints = [start[0], *hints]
+        log = _minimise_sparse(ellipsoid, entered, hints, subspace or _Subspace(problem), options)
+    else:
+        log = _minimise_smooth(ellipsoid, entered, options)
     if options.reduction:
-        _reduce_and_resolve(ellipsoid, be, options, log)
+        _reduce_and_resolve(ellipsoid, options, log)
     return log
 
 
-def _reduce_and_resolve(ellipsoid: _Ellipsoid, be: float, options: _Options, log: _Log) -> None:
+def _reduce_and_resolve(ellipsoid: _Ellipsoid, options: _Options, log: _Log) -> None:
     """Drop the small weights and solve again on the others, until none is small."""
     while True:
-        w = log.points[-1]
-        keep, left = np.abs(w) >= options.tol[2], options.Nit - len(log.costs)
-        if not w[~keep].any() or ellipsoid.drop(w, keep * 1.0) is None:
+        w, left = log.points[-1], options.Nit - len(log.costs)
+        if not (dropped := ellipsoid.drop_small(w, w != 0, options.tol[2])):
             return
         if left < 1:
-            return log.close(False, _AT_LIMIT, log.optimality)
+            return log.close(_Stop.ITERATION_LIMIT, log.optimality)
+        w, keep = dropped
         index = np.flatnonzero(keep)
-        pencil = ellipsoid.pencil.restrict(index, w[None, index])
-        smaller = _Ellipsoid(pencil, pencil.starts[:, :0], ellipsoid.plain_normals[:, index])
+        smaller, starts = ellipsoid.restrict(index, w[None, index])
         plain = replace(options, verbose=False, reduction=False, Nit=left)
-        rest = _solve(smaller, pencil.starts[:, 0], be, plain, _Subspace(pencil))
+        rest = _solve(smaller, starts[:, 0], plain)
         for point, cost in zip(rest.points, rest.costs, strict=True):
-            log.add(_embed(point, index, len(w)), cost, may_rise=True)
-        log.close(rest.converged, f"{rest.reason}, on the weights left", rest.optimality)
+            log.add(_embed(point, index, len(w)), cost)
+        log.close(rest.stop, rest.optimality, reduced=True)
 
 
-def _components(pencil: _Pencil, starts: Array, be: float, options: _Options) -> Iterator[_Log]:
-    """Solve for one component after another, on one subspace that serves them all."""
-    options = replace(options, verbose=False)
-    subspace, found = _Subspace(pencil), np.empty((3, 0, pencil.N))
-    for number, start in enumerate(pencil.multiply(starts / pencil.scale).swapaxes(0, 1)):
-        subspace.wanted = len(starts) - number
+def _components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) -> list[_Log]:
+    """Find a component for each row of `starts`, by the quickest way that the options allow."""
+    problem = ellipsoid.problem
+    built_in = options.method == "auto" and not problem.cost
+    smooth = built_in and not problem.be and not options.reduction
+    if smooth and (logs := _lowest_components(ellipsoid, starts, options)):
+        return logs
+    options = replace(options, effort=options.effort * min(_SEARCHED_IN_FULL / len(starts), 1))
+    tries = round(_SECOND_TRIES * options.effort) if built_in and problem.be else 0
+    return _in_turn(ellipsoid, starts, options, tries)
+
+
+def _in_turn(ellipsoid: _Ellipsoid, starts: Array, options: _Options, tries: int) -> list[_Log]:
+    """Solve for one component after another, and go back where a later one shows a miss.
+
+    A later component was admissible for all the earlier ones. If it is clearly cheaper than one,
+    that one and those after it are solved again, starting from the components that they had.
+    """
+    problem = ellipsoid.problem
+    subspace, points = _Subspace(problem, len(starts)), problem.multiply(starts / problem.scale)
+    logs: list[_Log] = []
+    found, displaced = points[:, :0], points[0, :0]
+    while len(logs) < len(starts):
+        lesser = replace(options, effort=options.effort * (_SECOND_EFFORT if len(displaced) else 1))
+        within, hints = ellipsoid.narrowed(found), list(displaced[:_HINTS])
         try:
-            log = _solve(_Ellipsoid(pencil, found), start, be, options, subspace)
+            log = _solve(within, points[:, len(logs)], lesser, subspace, hints)
         except _NoAdmissiblePoint:
-            raise _rank_error(len(starts), number) from None
-        yield log
-        if number + 1 < len(starts):
-            found = np.concatenate([found, pencil.multiply(log.points[-1][None] / pencil.scale)], 1)
+            raise _rank_error(problem, len(starts), len(logs)) from None
+        point = problem.multiply(log.points[-1][None] / problem.scale)
+        displaced, missed = _without_nearest(displaced, point), _first_miss(logs, log, problem)
+        price = (len(logs) - missed) * (len(within.normals) + _SOLVE_PRICE)
+        if log.converged and 0 < price <= tries:
+            displaced, tries = np.vstack([point[0], found[0, missed:], displaced]), tries - price
+            logs, found = logs[:missed], found[:, :missed]
+        else:
+            logs, found = [*logs, log], np.concatenate([found, point], axis=1)
+    return logs
 
 
-def _components_on_budget(
-    pencil: _Pencil, starts: Array, be: float, options: _Options, budget: int
-) -> list[_Log]:
-    support = _choose_support(pencil, len(starts), budget)
-    if len(support) < len(starts):
-        raise _rank_error(len(starts), len(support))
-    logs = list(_components(pencil.restrict(support), starts[:, support], be, options))
+def _first_miss(logs: list[_Log], latest: _Log, problem: _Problem) -> int:
+    """Return the place of the first log that the latest clearly undercuts, or one past the end."""
+    if not logs:
+        return 0
+    penalty = problem.be * problem.unit * _penalty(logs[0].points[-1])
+    margin = _CLEARLY_CHEAPER * max(abs(logs[0].costs[-1] - penalty), penalty)
+    return [*(log.costs[-1] > latest.costs[-1] + margin for log in logs), True].index(True)
+
+
+def _without_nearest(rows: Array, point: Array) -> Array:
+    """Leave out the row that is most like the one point in `point`."""
+    return np.delete(rows, np.abs(rows @ point[1, 0]).argmax(), axis=0) if len(rows) else rows
+
+
+def _on_budget(ellipsoid: _Ellipsoid, starts: Array, options: _Options, budget: int) -> list[_Log]:
+    problem = ellipsoid.problem
+    support = _choose_support(ellipsoid, len(starts), budget, options.effort)
+    smaller, _ = ellipsoid.restrict(support)
+    if len(support) < len(starts) + len(smaller.normals):
+        if len(support) < budget:
+            raise _rank_error(problem, len(starts), len(support) - len(smaller.normals))
+        needed = len(starts) + len(ellipsoid.normals)
+        raise ValueError(f"max_support ({budget}) must be at least {needed}, to leave room for W")
+    logs = _components(smaller, starts[:, support], options)
     for log in logs:
-        log.points = [_embed(log.points[-1], support, pencil.N)]
-    if not be:
+        log.points = [_embed(log.points[-1], support, problem.N)]
+    if not problem.be:
         return logs
     # The support was chosen without the penalty, so components that fit unaided may be better.
-    unaided, used = [], np.zeros(pencil.N, bool)
-    for log in _components(pencil, starts, be, options):
-        unaided.append(log)
-        used |= log.points[-1] != 0
-        if used.sum() > budget or not log.converged:
+    # The first alone often shows that they do not fit.
+    for count in sorted({1, len(starts)}):
+        unaided = _components(ellipsoid, starts[:count], options)
+        used = np.any([log.points[-1] for log in unaided], axis=0)
+        if used.sum() > budget or not all(log.converged for log in unaided):
             return logs
     return min(logs, unaided, key=lambda run: sum(log.costs[-1] for log in run))
 
 
-def _rank_error(wanted: int, rank: int) -> ValueError:
-    return ValueError(f"n_components is {wanted}, but the numerical rank of C allows only {rank}")
+# ---- 3. A budget of points ----------------------------------------------------------------------
+#
+# Takes the admissible set, a number of components and a budget. Returns at most that many points,
+# on which C is not singular, chosen for a low sum of the lowest eigenvalues. It is a local search,
+# so other points may be better.
+#
+# The support is grown greedily, and then its points are offered in turn for exchange. While that
+# is cheap, it starts again from random halves of the best support. In the support's eigenvectors,
+# a candidate borders a diagonal matrix to make an arrow. A lower bound on each arrow's sum rules
+# out most candidates, and the secular equation is solved for the rest, so the choice is exact. A
+# large support moves a batch of points for each eigendecomposition.
+
+_MAX_BUDGET = 1000  # Its rows of C and D take 16 kB for each point of the problem.
+_POINTS_PER_MOVE = 24  # One point moves at a time for each so many. It keeps the time near k^2 N.
+_EXCHANGE_ROUNDS = 4  # Later rounds gain next to nothing, and batches gain most in the first.
+_RESTART_WORK = 6e7  # Multiply-adds for restarts, for each unit of effort: about 25 ms.
+_MOVE_OVERHEAD = 3e5  # What a move's Python costs, in multiply-adds,
+_MOVE_PASSES = 100  # and how often it reads each entry of the support's rows.
+_INDEPENDENT = 1e-9  # A new point's squared distance from the support, against a typical one.
+_SELECTION_MARGIN = 30.0  # Of equally good supports, it picks one whose noise is this much less.
+_SAME_SUM = 1e-11  # Sums of eigenvalues that differ by less, relatively, tie.
+_SPRING = 100.0  # W is held by springs this much stiffer than the cost, while points are chosen.
+_ALL_DIAGONALS = 4096  # An operator with no diagonal is asked for this many columns at most,
+_BUDGET_SHORTLIST = 1024  # and a larger one is searched on this many points.
+_BISECTIONS = 56  # Enough for every bit of a float64.
 
 
-# ---- Conjugate gradients on the ellipsoid -------------------------------------------------------
+def _choose_support(ellipsoid: _Ellipsoid, count: int, budget: int, effort: float) -> Array:
+    problem = ellipsoid.problem
+    if not problem.knows_diagonals and problem.N > _ALL_DIAGONALS:
+        features = _Subspace(problem, count).guides(ellipsoid.normals).features[:count]
+        index = _shortlist(problem, features, max(_BUDGET_SHORTLIST, 2 * budget), 0.5)
+        return index[_choose_support(ellipsoid.restrict(index)[0], count, budget, effort)]
+    selector, rng = _Selector(ellipsoid, count, budget), np.random.default_rng(0)
+    supports = [selector.optimise(np.array([first])) for first in selector.first_points()]
+    best = min(supports, key=selector.rank)
+    work_of_one = selector.work / len(supports)
+    while len(best.points) > 1 and selector.work + work_of_one < effort * _RESTART_WORK:
+        kept = rng.permutation(best.points)[: len(best.points) // 2]
+        points = selector.with_a_random_point(kept, rng)
+        best = min(best, selector.optimise(points), key=selector.rank)
+    return np.sort(best.points)
 
 
-def _iterate_classic(walker: _Walker) -> _Log:
-    options, log, converged, reason = walker.options, walker.log, False, _AT_LIMIT
-    for iteration in range(options.Nit):
-        if not walker.turn(options.restarts(iteration)):
-            converged, reason = True, "Stopped where the projected gradient is zero"
-            break
-        if walker.advance(options.eighth, 7) is None:
-            reason = _STALLED
-            break
-        walker.record(may_rise=walker.reduce())
-        settled = abs(log.costs[-1] - log.costs[-2]) < options.tol[1]
-        if settled and np.abs(log.points[-1] - log.points[-2]).max() < options.tol[0]:
-            converged, reason = True, "Stopped because the changes fell below tol"
-            break
-    walker.place(walker.point[0])
-    if walker.be and not options.errfun:
-        point, normals, N = walker.point, walker.ellipsoid.plain_normals, walker.pencil.N
-        optimality = _slopes(point, normals, np.ones(N), np.sign(point[0]), walker.be, np.empty(N))
-    else:
-        optimality = walker.turn(True) / (float(norm(walker.G)) or 1.0)
-    log.close(converged, reason, optimality)
-    return log
+class _Support(NamedTuple):
+    points: Array
+    rows: Array  # Their rows of C and D.
+    total: float  # The sum of the lowest eigenvalues.
 
 
-def _iterate_to_rest(walker: _Walker) -> _Log:
-    """Run the same iteration on a user's cost, and stop on the projected gradient instead."""
-    options, reason, angle = walker.options, _AT_LIMIT, 0.0
-    floor = 0.01 * norm(walker.G) or 1.0  # For costs whose whole gradient vanishes.
-    for iteration in range(options.Nit):
-        restart = not angle or options.restarts(iteration)
-        if walker.turn(restart) <= options.goal(_STATIONARY) * max(norm(walker.G), floor):
-            if iteration or not _leave_saddle(walker):
-                break
-            continue
-        # Every evaluation is the user's, so look round the whole ellipse only when at a loss.
-        reach = min(abs(angle), options.eighth) or options.eighth
-        angle = walker.advance(reach, 0 if angle else 7) or 0.0
-        if (dropped := walker.reduce()) or angle:
-            walker.record(dropped)
-        elif restart:
-            reason = _STALLED
-            break
-    walker.place(walker.log.points[-1])
-    optimality = walker.turn(True) / float(max(norm(walker.G), floor))
-    converged = optimality <= _STATIONARY
-    walker.log.close(converged, _CONVERGED if converged else reason, optimality)
-    return walker.log
+class _Arrows(NamedTuple):
+    """For every point j, the matrix [[diag(values), borders[:, j]], [borders[:, j], tips[j]]]."""
+
+    values: Array
+    borders: Array
+    tips: Array
 
 
-def _leave_saddle(walker: _Walker) -> bool:
-    """From a stationary start, descend from a point beside it until the cost is lower."""
-    w, lower = walker.point[0].copy(), walker.E - 1e-9 * abs(walker.E)
-    nudge = base.generic_vectors(1, len(w))[0]
-    walker.place(w + math.copysign(0.01 * norm(w) / norm(nudge), w @ nudge) * nudge)
-    for iteration in range(walker.options.Nit):
-        if not walker.turn(iteration == 0) or not walker.advance(math.pi / 8, 0):
-            break
-        if lower > walker.E:
-            walker.record()
-            return True
-    return False
+class _Selector:
+    """Grows and exchanges supports. It sees C and D with their ridges, and springs for W."""
 
+    def __init__(self, ellipsoid: _Ellipsoid, count: int, budget: int) -> None:
+        problem, precision = ellipsoid.problem, ellipsoid.problem.precision.of_part(budget)
+        self.ellipsoid, self.problem, self.count, self.budget = ellipsoid, problem, count, budget
+        self.part = replace(problem, precision=precision)
+        self.work, self.springs = 0.0, ellipsoid.normals
+        if len(self.springs):
+            W, CW, DW = (
+                ellipsoid.W / np.sqrt(np.abs(ellipsoid.W[0] * ellipsoid.W[1]).sum(1))[:, None]
+            )
+            self.springs = np.nan_to_num(CW * math.sqrt(_SPRING * (1 + np.nanmax(abs(W @ DW.T)))))
+        self.ridges = precision.entries * np.array([precision.size_C, precision.size_D])
+        c, d = self.diagonals = problem.exact_diagonals()
+        # Where the cost is negative, noise in C could pass for a gain. Make it a clear loss.
+        gain = max(-np.min(d / c, initial=0, where=c > self.ridges[0]), 0)
+        self.ridges[1] += gain * min(_SELECTION_MARGIN * self.ridges[0], _COARSEST)
+        self.diagonals += self.ridges[:, None]
+        self.diagonals[1] += (self.springs**2).sum(axis=0)
+        self.noise = _NOISE_MARGIN * self.ridges[0]
+        self.alone = np.where(c > self.noise, d / c, math.inf)
+        # Distances from one point show how far apart the points are, whatever their offset.
+        longest = c.argmax(keepdims=True)
+        distances = c - self._rows(longest)[0, 0] ** 2 / c[longest]
+        self.floors = self.noise + _INDEPENDENT * c * (distances / c).max()
 
-class _Walker:
-    """The state of the conjugate-gradient iteration. It follows matlab_reference/hecgd.m.
-
-    `point` holds w, Cw and Dw in the caller's units, carried along to save products.
-    """
-
-    E: float
-
-    def __init__(self, ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options) -> None:
-        pencil, N = ellipsoid.pencil, ellipsoid.pencil.N
-        self.ellipsoid, self.pencil, self.be, self.options = ellipsoid, pencil, be, options
-        self.point = start * np.array([pencil.scale, 1 / pencil.scale, pencil.unit / pencil.scale])
-        self.free = np.ones(N)
-        self.frame = np.vstack([ellipsoid.plain_normals, self.free])  # The last row is for Cw.
-        self.G, self.gradient, self.direction = np.empty(N), np.zeros(N), np.zeros(N)
-        self.tangent, self.steps = np.zeros((3, N)), 0
-        self.evaluate()
-        self.log = _Log(self.point[0].copy(), self.E, options)
-
-    def evaluate(self) -> None:
-        if self.pencil.cost:
-            self.E, self.G = self.pencil.cost(self.point[0])
-        else:
-            self.E = base.cost_and_gradient(self.point[0], self.point[2], self.be, self.G)
-
-    def place(self, w: Array) -> None:
-        """Move to w with fresh products, and undo any drift off the constraints."""
-        self.point[0] = w
-        _project(self.point[0], self.frame[:-1], self.free)
-        self._multiply(self.point)
-        self.point /= math.sqrt(self.point[0] @ self.point[1])
-        self.evaluate()
-
-    def turn(self, restart: bool) -> float:
-        """Choose the next direction, and return the length of the projected gradient."""
-        vectors = self.point, self.G, self.gradient, self.direction
-        return _conjugate(*vectors, self.frame, self.free, restart)
-
-    def advance(self, reach: float, scan: int) -> float | None:
-        """Minimise on the ellipse and return the angle, or None if the direction spans none."""
-        tangent = self.tangent
-        tangent[0] = self.direction
-        self._multiply(tangent)
-        length = self.pencil.length(tangent[0], tangent[1], self.pencil.diagonal_C)
-        if not length:
-            return None
-        tangent /= length
-        search = self.E, self.G @ tangent[0], reach, scan, self.options.Nit_inner
-        if self.pencil.cost:
-            angle = _line_search.py_func(self._user_cost_along, *search)
-        else:
-            angle = _line_search((self.point, tangent, self.be), *search)
-        _rotate(self.point, tangent, angle, length, self.direction)
-        self.steps += 1
-        if self.steps % 50:
-            self.evaluate()
-        else:
-            self.place(self.point[0])
-        return angle
-
-    def reduce(self) -> bool:
-        """Drop small weights for good, if that is asked for and leaves an admissible point."""
-        if not self.options.reduction:
-            return False
-        keep = self.free * (np.abs(self.point[0]) >= self.options.tol[2])
-        if keep.sum() == self.free.sum() or (w := self.ellipsoid.drop(self.point[0], keep)) is None:
-            return False
-        self.free = keep
-        self.frame = np.vstack([_basis(self.ellipsoid.plain_normals * keep), keep])
-        self.place(w)
-        return True
-
-    def record(self, may_rise: bool = False) -> None:
-        self.log.add(self.point[0].copy(), self.E, may_rise)
-
-    def _user_cost_along(self, angle: float) -> tuple[float, float]:
-        assert self.pencil.cost
-        w, u, cos, sin = self.point[0], self.tangent[0], math.cos(angle), math.sin(angle)
-        E, G = self.pencil.cost(cos * w + sin * u)
-        return E, G @ (cos * u - sin * w)
-
-    def _multiply(self, point: Array) -> None:
-        point[1] = self.pencil.C.times(point[:1])
-        if not self.pencil.cost:
-            point[2] = self.pencil.D.times(point[:1])
-
-
-# ---- A shared support on a budget ---------------------------------------------------------------
-
-
-def _choose_support(pencil: _Pencil, count: int, budget: int) -> Array:
-    """Choose points for the sum of the `count` lowest eigenvalues: grow, then exchange."""
-    if not (pencil.C.knows_diagonal and pencil.D.knows_diagonal) and pencil.N > 4096:
-        # Scoring needs the diagonals, which would cost a product for each point.
-        features = _Subspace(pencil, count).approximate(0.0)[1][1, :count]
-        index = _shortlist(pencil, features, max(1024, 2 * budget), 0.5)
-        return index[_choose_support(pencil.restrict(index), count, budget)]
-    c, d = diagonals = pencil.exact_diagonals()
-    # A negative cost over a vanishing norm is rounding noise.
-    alone = np.divide(d, c, out=np.full(pencil.N, math.inf), where=c > 1e-9 * c.max() * (d <= 0))
-    firsts = np.flatnonzero(alone <= alone.min() + 1e-12 * abs(alone.min()))
-    if len(firsts) > 1:
+    def first_points(self) -> list[int]:
+        lowest = self.alone.min()
+        firsts = np.flatnonzero(self.alone <= lowest + _SAME_SUM * max(abs(lowest), 1))
+        if len(firsts) == 1:
+            return firsts.tolist()
         # In correlation matrices and CCA all points tie, so also begin where eigenvectors peak.
-        heights = np.abs(_Subspace(pencil).approximate(0.0)[1][1, :2]) / np.sqrt(c + 1e-300)
-        firsts = np.unique([firsts[0], *(heights * (alone < math.inf)).argmax(axis=1)])
-    selections = (_Selection(pencil, diagonals, count, budget, first) for first in firsts.tolist())
-    best = min(selections, key=lambda selection: (-min(selection.size, count), selection.total))
-    return np.sort(best.points[: best.size])
+        features = _Subspace(self.problem).guides(self.ellipsoid.normals).features[:2]
+        heights = np.where(self.alone < math.inf, features**2 / self.diagonals[0], 0)
+        return np.unique([firsts[0], *heights.argmax(axis=1)]).tolist()
+
+    def rank(self, support: _Support) -> tuple[int, float]:
+        """Lower is better: first have a point for each component, then a low sum."""
+        return -min(len(support.points), self.count), support.total
+
+    def with_a_random_point(self, points: Array, rng: np.random.Generator) -> Array:
+        rows = self._rows(points)[0]
+        overlaps = np.linalg.solve(np.linalg.cholesky(rows[:, points]), rows)
+        clear = np.flatnonzero(self.diagonals[0] - (overlaps**2).sum(axis=0) > self.floors)
+        return np.append(points, rng.permutation(clear)[:1])
+
+    def optimise(self, points: Array) -> _Support:
+        support = self._support(points, self._rows(points))
+        while (size := len(support.points)) < self.budget:
+            batch = min(max(size // _POINTS_PER_MOVE, 1), self.budget - size)
+            support = self._grown(support, batch, math.inf)
+            if len(support.points) == size:
+                break
+        if math.isnan(support.total):  # A batch leaves it open.
+            support = self._support(support.points, support.rows)
+        return self._exchanged(support) if len(support.points) > 1 else support
+
+    def _exchanged(self, support: _Support) -> _Support:
+        """Offer the oldest points' places to the best outsiders, until a round changes nothing."""
+        size = len(support.points)
+        batch = max(size // _POINTS_PER_MOVE, 1)
+        unchanged = batch  # The newest points have just been chosen.
+        for _ in range(max(_EXCHANGE_ROUNDS // batch, 1) * size // batch):
+            if unchanged >= size:
+                break
+            points, rows, total = support
+            to_beat = total - _SAME_SUM * abs(total)
+            rival = self._grown(_Support(points[batch:], rows[:, batch:], math.inf), batch, to_beat)
+            if len(rival.points) == size and rival.total < to_beat:
+                support, unchanged = rival, batch
+            else:
+                support = _Support(np.roll(points, -batch), np.roll(rows, -batch, axis=1), total)
+                unchanged += batch
+        return support
+
+    def _grown(self, support: _Support, batch: int, to_beat: float) -> _Support:
+        """Add up to `batch` points. A single point is added only if its sum beats `to_beat`."""
+        size, N = len(support.points), self.problem.N
+        self.work += _MOVE_OVERHEAD + size * N * (2 * size + _MOVE_PASSES)
+        arrows, overlaps, distances = self.arrows(support)
+        bounds = np.where(distances > self.floors, 0.0, math.inf)
+        bounds[support.points] = math.inf
+        _bound_arrows(arrows, self.count, bounds)
+        if batch == 1:
+            best, total = _best_arrow(arrows, self.count, bounds, to_beat)
+            new = np.array([best] if total < to_beat else [], np.intp)
+        else:
+            new, total = self._batch(arrows, overlaps, distances, bounds, batch), math.nan
+        if not len(new):
+            return support
+        points, rows = np.append(support.points, new), np.hstack([support.rows, self._rows(new)])
+        if batch > 1 and to_beat < math.inf:
+            return self._support(points, rows)
+        return _Support(points, rows, total)
+
+    def arrows(self, support: _Support) -> tuple[_Arrows, Array, Array]:
+        """Also return each point's overlaps with the support, and its squared distance from it."""
+        values, vectors = self._eigenvectors(support.points, support.rows)
+        overlaps, borders = vectors @ support.rows
+        distances, tips = self.diagonals.copy()
+        arrows = _Arrows(values, borders, tips)
+        _form_arrows(overlaps, distances, arrows)
+        if distances.min() < -self.noise:  # Rounding in C is coarser than was thought.
+            points = np.union1d(support.points, distances.argmin())
+            self.part.check_precision(self.problem.block_of_C(points))
+        return arrows, overlaps, distances
+
+    def _batch(
+        self, arrows: _Arrows, overlaps: Array, distances: Array, bounds: Array, batch: int
+    ) -> Array:
+        """Pick points in turn. Each pick takes its share out of the gains that others promise.
+
+        To first order, a gain is the squared coupling with the wanted eigenvectors over the
+        squared distance. A pick changes both by one step of a Cholesky factorisation.
+        """
+        wanted = min(self.count, len(arrows.values))
+        gains = arrows.values[:wanted].sum() - bounds
+        if wanted < self.count:  # Each point brings an eigenvalue of its own, for better or worse.
+            gains -= gains[bounds < math.inf].min(initial=0)
+        couplings = arrows.borders[:wanted] * np.sqrt(distances)
+        rates = gains / np.maximum((arrows.borders[:wanted] ** 2).sum(axis=0), _TINY)
+        picks, columns = [], overlaps[:0]
+        for _ in range(batch):
+            open_ = (bounds < math.inf) & (distances > self.floors)
+            if not open_.any():
+                break
+            pick = np.where(open_, rates * (couplings**2).sum(axis=0) / distances, -1).argmax()
+            column = self._rows(np.array([pick]))[0, 0] - overlaps[:, pick] @ overlaps
+            column = (column - columns[:, pick] @ columns) / math.sqrt(distances[pick])
+            couplings -= np.outer(couplings[:, pick] / column[pick], column)
+            distances, columns = distances - column**2, np.vstack([columns, column])
+            picks.append(pick)
+        return np.array(picks, np.intp)
+
+    def _support(self, points: Array, rows: Array) -> _Support:
+        return _Support(points, rows, self._eigenvectors(points, rows)[0][: self.count].sum())
+
+    def _eigenvectors(self, points: Array, rows: Array) -> tuple[Array, Array]:
+        """Return all the eigenvalues on the points, and their vectors as rows."""
+        C, D = rows[:, :, points]
+        if (factor := _cholesky(C)) is None:
+            raise self.problem.coarser(np.linalg.eigvalsh(C)[0] - self.ridges[0], len(C))
+        return _eigh(D, factor)
+
+    def _rows(self, points: Array) -> Array:
+        rows = self.problem.rows(points)
+        rows[:, np.arange(len(points)), points] += self.ridges[:, None]
+        if len(self.springs):
+            rows[1] += self.springs[:, points].T @ self.springs
+        return rows
 
 
-class _Selection:
-    """A support, with its rows of C and D, that can score every other point as an addition."""
+@base.jit
+def _form_arrows(overlaps: Array, distances: Array, arrows: _Arrows) -> None:
+    """Make each point C-orthogonal to the support, and of unit length, in place.
 
+    `overlaps` and the borders come as C and D times the support's eigenvectors, and `distances`
+    and the tips as the diagonals of C and D.
+    """
+    values, borders, tips = arrows
+    for k in range(len(values)):
+        for j in range(len(tips)):
+            distances[j] -= overlaps[k, j] ** 2
+            tips[j] += overlaps[k, j] * (values[k] * overlaps[k, j] - 2 * borders[k, j])
+    scales = np.empty(len(tips))
+    for j in range(len(tips)):
+        scales[j] = 1 / math.sqrt(distances[j]) if distances[j] > 0 else 0.0
+        tips[j] *= scales[j] ** 2
+    for k in range(len(values)):
+        for j in range(len(tips)):
+            borders[k, j] = (borders[k, j] - values[k] * overlaps[k, j]) * scales[j]
+
+
+@base.jit
+def _bound_arrows(arrows: _Arrows, count: int, bounds: Array) -> None:
+    """Add to `bounds` a lower bound on the sum of each arrow's `count` lowest eigenvalues."""
+    values, borders, tips = arrows
+    N, last = len(tips), min(count, len(values)) - 1
+    for k in range(last + 1):
+        for j in range(N):
+            bounds[j] += values[k]
+    if len(values) < count:  # All the eigenvalues count, so the sum is the trace.
+        for j in range(N):
+            bounds[j] += tips[j]
+        return
+    # Fold the higher eigenvalues into the tip, at the least favourable place: values[last].
+    tops = tips.copy()
+    for k in range(last + 1, len(values)):
+        weight = 1 / max(values[k] - values[last], _TINY)
+        for j in range(N):
+            tops[j] -= weight * borders[k, j] ** 2
+    # The 2 x 2 corner gives a lower bound on the one eigenvalue that is left out of the trace.
+    for j in range(N):
+        half, edge = (tops[j] - values[last]) / 2, borders[last, j] ** 2
+        root = math.sqrt(half * half + edge)
+        bounds[j] -= edge / (root + half) if half > 0 else root - half
+        tops[j] = values[last] + max(half + root, 0.0)
+    for k in range(last):
+        for j in range(N):
+            bounds[j] -= borders[k, j] ** 2 / max(tops[j] - values[k], _TINY)
+
+
+@base.jit
+def _best_arrow(arrows: _Arrows, count: int, bounds: Array, to_beat: float) -> tuple[int, float]:
+    """Solve the arrows in order of their bounds, until none left can win. It spends `bounds`.
+
+    Return the best point and its sum. If no sum is below `to_beat`, the sum is `to_beat`.
+    """
+    values, borders, tips = arrows
+    best, bar, squares = 0, to_beat, np.empty(len(values))
+    while True:
+        point, bound = 0, bar
+        for j in range(len(bounds)):
+            if bounds[j] < bound:
+                point, bound = j, bounds[j]
+        if not bound < bar:
+            return best, to_beat
+        if len(values) < count:
+            return point, bound
+        total, floor, bounds[point] = 0.0, min(values[0], tips[point]), math.inf
+        for k in range(len(values)):
+            squares[k] = borders[k, point] ** 2
+            floor -= abs(borders[k, point])
+        for root in range(count):  # Bisect the secular equation between its poles.
+            low, high = values[root - 1] if root else floor, values[root]
+            for _ in range(_BISECTIONS):
+                middle = (low + high) / 2
+                secular = tips[point] - middle
+                for k in range(len(values)):
+                    secular -= squares[k] / (values[k] - middle)
+                low, high = (middle, high) if secular > 0 else (low, middle)
+            total += high
+        if total < to_beat:
+            best, to_beat, bar = point, total, total - _SAME_SUM * abs(total)
+
+
+# ---- 4. be > 0: the search among local minima ---------------------------------------------------
+#
+# Takes an admissible start, and any hints to descend from. Returns the lowest local minimum that
+# it finds, checked on all the points. The result costs no more than the start or than any
+# admissible single variable. Where the cost has no minimum, it is the best tame point seen.
+#
+# The search runs cheap descents on a working set of points. Four kinds of start take turns: an
+# imitation, with few or many points, of a blend of the lowest eigenvectors; the next cheapest point
+# or pair; an exchange that brings a new point into one of the best minima so far; and an imitation
+# with the next closest pair as ballast, which leads to the wide minima. After an opening round on a
+# small working set, the spread of the minima decides how much more work is done, on a larger one.
+# The best is then polished, and the working set revised until no point outside it wants to enter.
+
+_STATIONARY = 1e-6  # The optimality that counts as converged.
+_ROUGH = 0.03  # The optimality at which trials are ranked. What is left changes costs by 1e-4.
+_POLISH = 0.01  # A polish aims this far below its goal, as the check rounds in another way.
+_MAX_SUPPORT = 4000  # Its working set and Newton model take about 1 GB.
+
+# Work is counted in multiply-adds, so that the same input always gives the same output.
+_OPENING_WORK = 2.5e6  # Under a millisecond.
+_SEARCH_WORK = 1.1e8  # About 30 ms, for each unit of effort, where the minima differ most.
+_FULL_SPREAD = 0.1  # Imitations that end this far above the best, relatively, earn all of that.
+_LEAST_SHARE = 0.2  # A small problem always gets this share, as its whole can then be searched.
+_CONSTRAINED = 3  # A large one gets it only as its constraints, up to so many, multiply the minima.
+_PATIENCE = 100  # Trials in a row, for each unit of effort, after which the search ends
+_PROGRESS = 1e-3  # unless one gains this much, relatively.
+_TRIAL_OVERHEAD = 1.5e5  # What a trial's Python costs.
+
+_FIRST_SET = 96  # Points in the opening's working set, and three more for each constraint.
+_WORK_PER_ENTRY = 160  # A larger set has an entry for this much work: gathering takes a tenth.
+_MAX_SEARCH_SET = 1536  # Past this, steps are slower and the minima no lower.
+_MAX_OPERATOR_SET = 320  # Each point costs a product with an operator.
+_PEAKED_GUIDES = 3  # The peaks of so many eigenvectors
+_PEAKS_SHARE = 0.3  # make up this share of a working set, and the rest is from all over,
+_SINGLES_SHARE = 0.2  # with this share more of the cheapest single points.
+_RECRUITS = 64  # A revision takes in this many points, and half as many as the support has.
+
+_OPENING_WIDTHS = (16, 48, 4)  # The lowest eigenvector is first imitated with so many points.
+_PENALTY_RULES = 4.0  # But if be * M is this many times its eigenvalue, a pair comes first.
+_ELITE = 12  # How many minima are kept,
+_PARENT_ODDS = 0.4  # and the chance that an exchange takes each, if it passed over the better ones.
+_SAME_MINIMUM = 1e-4  # Minima this close in cost, relatively, count as one.
+_POLISHED = 3  # The most minima to polish, while each fails to converge.
+_CORRECTION = 0.4  # The l1 norm that a typical point needs to meet one constraint. Fitted.
+_JUMPS = (1.0, -1.0, 0.4, -0.4, 1e6)  # Weights that an exchange tries, as multiples of |w|_2,
+_LEAST_JUMP = 0.15  # and the least that it accepts. A smaller one would descend straight back.
+_JITTER = 0.01  # A polish starts this far off, as Newton's method would rest on a symmetric saddle.
+
+# Large weights that cancel on close points lower the penalty without making w sparse. They show
+# in the magnitude, sum(C_ii y_i^2), which is near y'Cy = 1 if nothing cancels.
+_TAME = 300.0  # A magnitude that is free of charge,
+_GENERIC_SHARE = 0.1  # as is this share of a generic vector's, if that is larger,
+_MOST_TAME = 1e8  # up to where y'Cy keeps seven digits.
+_CHARGE = 10.0  # Each decade above it ranks as this many times be: more than cancelling can gain.
+_RUNAWAY = 7e3  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
+_SUSPECT = 100.0  # On the way there, a cost counts as doubled from this multiple on.
+_IMITATION_RIDGE = 1e-3  # Imitations pay this times be for a tame magnitude.
+
+
+def _minimise_sparse(
+    ellipsoid: _Ellipsoid,
+    start: Array,
+    hints: Sequence[Array],
+    subspace: _Subspace,
+    options: _Options,
+) -> _Log:
+    problem, guides = ellipsoid.problem, subspace.guides(ellipsoid.normals)
+    search, progress = (
+        _Search(ellipsoid, guides, hints, options),
+        _Progress(problem, start, options),
+    )
+    search.explore(options.effort)
+    outcome = search.polish_best()
+    # The search can miss these, and no result should cost more than they do.
+    for rival in search.rivals():
+        if not outcome or search.undercuts(rival, outcome):
+            outcome = search.polish(rival[0])
+    if not outcome or progress.undercuts(start, outcome.points[-1]):
+        outcome = search.polish(start[0], problem.magnitude(start[0]))
+    for point in outcome.points:
+        progress.offer(point, final=point is outcome.points[-1])
+    problem.require_digits(progress.best)
+    progress.log.close(_Stop.UNBOUNDED if guides.unbounded else outcome.stop, outcome.optimality)
+    return progress.log
+
+
+@dataclass(eq=False)
+class _Trial:
+    """Where a descent on a working set ended."""
+
+    iterate: _Iterate
+    stop: _Stop
+    merit: float  # The cost, plus the charge for cancelling, and a handicap if it ran away.
+    exchanges: Iterator[tuple[int, float]] | None = None  # Points to bring in, and their weights.
+
+
+class _Outcome(NamedTuple):
+    """Where a polish ended, and the points that it passed."""
+
+    points: list[Array]
+    stop: _Stop
+    optimality: float
+
+
+class _Search:
     def __init__(
-        self, pencil: _Pencil, diagonals: Array, count: int, budget: int, first: int
+        self, ellipsoid: _Ellipsoid, guides: _Guides, hints: Sequence[Array], options: _Options
     ) -> None:
-        self.pencil, self.count, self.size = pencil, count, 1
-        self.points, self.rows = np.zeros(budget, np.intp), np.empty((2, budget, pencil.N))
-        self.ridges = pencil.rounding * np.array([pencil.size_C, pencil.size_D])
-        self.diagonals = diagonals + self.ridges[:, None]
-        self._put(0, first, diagonals[1, first] / diagonals[0, first])
-        while self.size < budget and (best := self._best_addition(self.size, math.inf))[0] >= 0:
-            self._put(self.size, *best)
-            self.size += 1
-        self._exchange()
+        problem = self.problem = ellipsoid.problem
+        self.normals, self.guides, self.options = ellipsoid.normals, guides, options
+        self.hints = [
+            y for y in map(self._as_start, hints) if 0 < np.count_nonzero(y) <= _MAX_SUPPORT
+        ]
+        self.origin = _first_basis(self.normals, problem.is_distinct)
+        self.leverages = (self.normals**2).sum(axis=0)
+        c, d = problem.diagonals
+        self.single_costs = np.where(c > problem.precision.entries, d / c, math.inf)
+        self.rng = np.random.default_rng(0)
+        self.minima: list[_Trial] = []  # The best first.
+        self.imitations: list[float] = []  # The merits that they reached.
+        self.work, self.idle = 0.0, 0
+        size = _FIRST_SET + 3 * len(self.normals)
+        self.working_set = self._working_set(
+            np.any([self._candidates(size), *self.hints], axis=0), None
+        )
+
+    # Exploring.
+
+    def explore(self, effort: float) -> None:
+        allowance = effort * _SEARCH_WORK
+        for y in self.hints:
+            self._descend(self.working_set.enter(y[self.working_set.members], keep_support=True))
+        if self.problem.be * len(self.normals) > _PENALTY_RULES * abs(self.guides.values[0]):
+            self._descend(self.working_set.enter(next(self._pairs()[0])))
+        elif effort or not self.minima:
+            self._imitate(self.guides.features[0], _OPENING_WIDTHS[0])
+        # With many constraints, one descent can be all that the effort pays for.
+        if self.work >= allowance / 2:
+            return
+        self._widen(0)
+        for width in _OPENING_WIDTHS[1:]:
+            if self.work < allowance / 2:
+                self._imitate(self.guides.features[0], width)
+        self._take_turns(min(_OPENING_WORK, allowance - self.work), math.inf, wide=False)
+        least = max(effort - 1, _LEAST_SHARE * (self.problem.N <= _SMALL))
+        most = 1.0 if least else min(len(self.normals) / _CONSTRAINED, 1)
+        work = allowance * min(max(self._spread() / _FULL_SPREAD, least), most)
+        if (work := min(work, allowance - self.work)) > _OPENING_WORK:
+            largest = _MAX_SEARCH_SET if self.problem.is_stored else _MAX_OPERATOR_SET
+            self._widen(min(int(math.sqrt(work / _WORK_PER_ENTRY)), largest))
+            self._take_turns(min(work, allowance - self.work), effort * _PATIENCE, wide=True)
+
+    def _take_turns(self, work: float, patience: float, wide: bool) -> None:
+        """Share the work among the kinds of start, or stop after `patience` idle trials."""
+        cheap, close = self._pairs()
+        moves = [
+            self._imitate_a_blend,
+            lambda: self._descend(self.working_set.enter(next(cheap))),
+            self._exchange,
+        ]
+        if wide:  # Those minima are slow to polish.
+            moves.append(lambda: self._add_ballast(next(close)))
+        spent, self.idle = [0.0] * len(moves), 0
+        while sum(spent) < work and self.idle < patience:
+            turn, before = spent.index(min(spent)), self.work
+            moves[turn]()
+            spent[turn] += self.work - before + _TRIAL_OVERHEAD
+
+    def _spread(self) -> float:
+        """How far above the best minimum a typical imitation ends, relatively."""
+        if not self.minima or not self.imitations:
+            return math.inf
+        return max(float(np.median(self.imitations)) - self.minima[0].merit, 0) / self._scale()
+
+    def _scale(self) -> float:
+        return max(abs(self.minima[0].merit), abs(self.guides.values[0]), self.problem.be)
+
+    def _descend(self, iterate: _Iterate) -> float:
+        """Descend roughly, keep the minimum if it is new and among the best, and give its merit."""
+        trial, work = self.working_set.descend(iterate, _ROUGH, self.options.Nit_inner)
+        self.work, self.idle, merit = self.work + work, self.idle + 1, trial.merit
+        if merit < (self.minima[-1].merit if len(self.minima) == _ELITE else math.inf):
+            same = _SAME_MINIMUM * self._scale() if self.minima else 0.0
+            if not self.minima or merit < self.minima[0].merit - _PROGRESS * self._scale():
+                self.idle = 0
+            if all(abs(merit - known.merit) > same for known in self.minima):
+                self.minima = sorted([*self.minima, trial], key=lambda t: t.merit)[:_ELITE]
+        return merit
+
+    # The kinds of start.
+
+    def _imitation(self, feature: Array, width: int) -> Array:
+        members = self.working_set.members
+        self.work += _TRIAL_OVERHEAD + width * (width + 2 * len(self.normals)) * len(members)
+        return self.working_set.imitation(feature[members], self.guides.values[0], width)
+
+    def _imitate(self, feature: Array, width: int) -> None:
+        y = self._imitation(feature, width)
+        self.imitations.append(self._descend(self.working_set.enter(y)))
+
+    def _imitate_a_blend(self) -> None:
+        """An eigenvector's share falls as its eigenvalue nears the cost to beat."""
+        values, features = self.guides.values, self.guides.features
+        room = max(self.minima[0].merit - values[0] if self.minima else 0.0, self.problem.be)
+        shares = self.rng.standard_normal(len(values)) / (1 + 2 * (values - values[0]) / room)
+        width = int(2 * (max(_OPENING_WIDTHS) / 2) ** self.rng.random())
+        self._imitate(shares @ features / norm(shares), width)
+
+    def _pairs(self) -> tuple[Iterator[Array], Iterator[Array]]:
+        normals = self._correction_scale() * self.normals
+        return self.working_set.pairs(normals, self.guides.values[0])
+
+    def _add_ballast(self, pair: Array) -> None:
+        """Large weights that nearly cancel on a close pair make a long tail of small ones cheap."""
+        y = self._imitation(self.guides.features[0], _OPENING_WIDTHS[0])
+        scale = self.working_set.blocks.scale
+        self._descend(self.working_set.enter(y + np.abs(y) @ scale / 2 * pair / scale))
+
+    def _correction_scale(self) -> float:
+        """The factor from a point's part in the normals to the l1 norm that makes up for it."""
+        return _CORRECTION * math.sqrt(self.problem.N)
 
     def _exchange(self) -> None:
-        """Offer each place in turn to the best outsider, until a whole round changes nothing."""
-        last, unchanged = self.size - 1, 1
-        for turn in range(4 * self.size):
-            if unchanged >= self.size:
-                return
-            a, b = [turn % last, last], [last, turn % last]
-            self.points[a], self.rows[:, a] = self.points[b], self.rows[:, b]
-            point, total = self._best_addition(last, self.total - 1e-11 * abs(self.total))
-            unchanged += 1
-            if point not in (-1, self.points[last]):
-                self._put(last, point, total)
-                unchanged = 1
+        if not self.minima:
+            return
+        parent = self.minima[min(self.rng.geometric(_PARENT_ODDS), len(self.minima)) - 1]
+        if parent.exchanges is None:
+            parent.exchanges = self.working_set.exchanges(parent.iterate)
+            self.work += (3 * len(self.normals) ** 2 + _TRIAL_OVERHEAD / _FIRST_SET) * len(
+                parent.iterate.y
+            )
+        point, weight = next(parent.exchanges)
+        iterate = _Iterate(*(part.copy() for part in parent.iterate))
+        iterate.y[point] = weight
+        self._descend(iterate)
 
-    def _put(self, place: int, point: int, total: float) -> None:
-        self.points[place], self.total = point, total
-        self.rows[:, place] = self.pencil.rows(self.points[place : place + 1])[:, 0]
-        self.rows[:, place, point] += self.ridges
+    # Working sets.
 
-    def _best_addition(self, size: int, to_beat: float) -> tuple[int, float]:
-        """Return the point that best joins the first `size`, and the sum of eigenvalues then.
+    def _candidates(self, size: int) -> Array:
+        """Mark about `size` points that could serve a new minimum."""
+        problem = self.problem
+        corrections = self._correction_scale() * np.sqrt(self.leverages)
+        estimates = np.maximum(self.single_costs, self.guides.values[0])
+        estimates += problem.be * _corrected(1.0, corrections, len(self.normals))
+        wanted = np.zeros(problem.N, bool)
+        wanted[_largest(-estimates, int(_SINGLES_SHARE * size))] = True
+        features = self.guides.features[:_PEAKED_GUIDES]
+        wanted[_shortlist(problem, features, size, _PEAKS_SHARE)] = True
+        return wanted
 
-        In the support's eigenvectors, a new point borders a diagonal matrix. A cheap bound on
-        each point's sum leaves few of those arrow matrices to solve. Return -1 if none is better.
+    def _working_set(self, wanted: Array, known: _WorkingSet | None) -> _WorkingSet:
+        """Hold the marked points, one for each set of duplicates, and the first basis."""
+        problem, marked = self.problem, np.zeros(self.problem.N, bool)
+        marked[problem.originals[wanted]] = marked[self.origin.basis] = True
+        if known is None:
+            members = marked.nonzero()[0]
+            blocks = problem.blocks(members, members)
+            tame = _tame_magnitude(
+                blocks[0], self.normals[:, members], [y[members] for y in self.hints]
+            )
+            return _WorkingSet(problem, members, blocks, tame, self.origin)
+        held = marked[known.members].nonzero()[0]
+        marked[known.members] = False
+        members = np.append(known.members[held], marked.nonzero()[0])
+        old = [A.take(held, axis=0).take(held, axis=1) for A in (known.blocks.C, known.blocks.D)]
+        blocks = _bordered(old, problem.blocks(members[len(held) :], members))
+        return _WorkingSet(problem, members, blocks, known.blocks.tame, self.origin)
+
+    def _widen(self, size: int) -> None:
+        """Add the best minimum's steepest points and `size` candidates, and descend again."""
+        old, N = self.working_set, self.problem.N
+        if len(old.members) == N or not self.minima:
+            return
+        y, signs = (_embed(part, old.members, N) for part in self.minima[0].iterate[:2])
+        wanted = _recruit(signs != 0, self._check(self.problem.on_ellipsoid(y), signs)[0])
+        wanted[old.members] = True
+        self.working_set = self._working_set(
+            wanted | self._candidates(size) if size else wanted, old
+        )
+        minima, self.minima = self.minima[:_POLISHED], []
+        for trial in minima:  # The old points come first in the new set.
+            y = _embed(trial.iterate.y, slice(len(old.members)), len(self.working_set.members))
+            self._descend(self.working_set.enter(y))
+
+    # Polishing.
+
+    def polish_best(self) -> _Outcome | None:
+        outcomes: list[_Outcome] = []
+        for trial in self.minima[:_POLISHED]:
+            y = _embed(trial.iterate.y, self.working_set.members, self.problem.N)
+            outcomes.append(self.polish(y))
+            if outcomes[-1].stop not in (_Stop.RUNAWAY, _Stop.STALLED):
+                break
+        return min(outcomes, key=lambda o: self._merit(o.points[-1], o.stop), default=None)
+
+    def polish(self, y: Array, magnitude: float = 0.0) -> _Outcome:
+        """Descend from y, and revise the working set until no point outside it wants to enter.
+
+        Weights do not count as running away while they are within twice the `magnitude`.
         """
-        rows = self.rows[:, :size]
-        C, D = rows[:, :, self.points[:size]]
-        whiten = _invert(np.linalg.cholesky(C))
-        values, vectors = np.linalg.eigh(whiten @ D @ whiten.T)
-        borders = np.empty((2, size + 1, self.pencil.N))
-        np.matmul(vectors.T @ whiten, rows, out=borders[:, :size])
-        _border(borders, values, self.diagonals, 10 * self.ridges[0], self.count)
-        borders[0, size, self.points[:size]] = math.inf
-        return _best_arrow(borders, values, self.count, to_beat)
+        problem, goal, steps = self.problem, self.options.goal(_STATIONARY), self.options.Nit_inner
+        y, working_set, points, failures = self._as_start(y), self.working_set, [], 0
+        if np.count_nonzero(y) > _MAX_SUPPORT:
+            point = problem.on_ellipsoid(y)
+            return _Outcome([point], _Stop.TOO_WIDE, self._check(point, np.sign(y))[1])
+        if np.count_nonzero(y[working_set.members]) < np.count_nonzero(y):
+            working_set = self._working_set(y != 0, working_set)
+        y = y * (1 + _JITTER / max(math.sqrt(y @ y), 1) * base.generic_vectors(1, problem.N)[0])
+        for _ in range(self.options.Nit):
+            members = working_set.members
+            trial, _ = working_set.descend(
+                working_set.enter(y[members]), _POLISH * goal, steps, magnitude
+            )
+            _remove_perturbation(trial.iterate)
+            y, signs = (_embed(part, members, problem.N) for part in trial.iterate[:2])
+            points.append(problem.on_ellipsoid(y))
+            excesses, optimality = self._check(points[-1], signs)
+            excesses[members] = np.minimum(excesses[members], 0)
+            if trial.stop is _Stop.RUNAWAY:
+                return _Outcome(points, _Stop.RUNAWAY, optimality)
+            if excesses.max() > goal:
+                if np.count_nonzero(y) > _MAX_SUPPORT:
+                    return _Outcome(points, _Stop.TOO_WIDE, optimality)
+                working_set = self._working_set(_recruit(signs != 0, excesses), working_set)
+            elif optimality <= _STATIONARY and trial.stop is not _Stop.ITERATION_LIMIT:
+                return _Outcome(points, _Stop.STATIONARY, optimality)
+            elif trial.stop is not _Stop.ITERATION_LIMIT and (failures := failures + 1) > 1:
+                # The first failure may come from removing the perturbation.
+                return _Outcome(points, _Stop.STALLED, optimality)
+        return _Outcome(points, _Stop.ITERATION_LIMIT, optimality)
+
+    def rivals(self) -> list[Array]:
+        """Return the dense eigenvector, if it is tame, and the best admissible single variable."""
+        costs = np.where(self.leverages < _DEPENDENT**2, self.single_costs, math.inf)
+        single = _embed(np.ones(1), np.array([costs.argmin()]), self.problem.N)
+        singles = [self.problem.on_ellipsoid(single)] if costs.min() < math.inf else []
+        dense = self.guides.points[:, 0]
+        is_tame = self.problem.magnitude(dense[0]) < self.working_set.blocks.tame
+        return [dense] * bool(is_tame) + singles
+
+    def undercuts(self, point: Array, outcome: _Outcome) -> bool:
+        problem = self.problem
+        return problem.cost_of(point) < problem.cost_of(outcome.points[-1]) - problem.rounding(
+            point
+        )
+
+    def _merit(self, point: Array, stop: _Stop) -> float:
+        y, blocks, cost = point[0], self.working_set.blocks, self.problem.cost_of(point)
+        merit = _merit(blocks, cost, magnitude := self.problem.magnitude(y))
+        if stop in (_Stop.RUNAWAY, _Stop.STALLED):
+            merit += _handicap(blocks, cost, magnitude, np.count_nonzero(y))
+        return merit
+
+    def _check(self, point: Array, signs: Array) -> tuple[Array, float]:
+        excesses = _excess_slopes(self.problem, self.normals, point, signs)
+        excesses[~self.problem.is_distinct & (signs == 0)] = -1
+        return excesses, max(excesses.max(), 0.0)
+
+    def _as_start(self, y: Array) -> Array:
+        """Add up the weights on duplicates, and choose a sign, so that -y takes the same path."""
+        y = np.bincount(self.problem.originals, y, len(y))
+        return y * np.sign(y[np.abs(y).argmax()])
 
 
-# ---- be > 0: Newton's method on the support -----------------------------------------------------
-
-
-_Seed = tuple[float, Array]  # A price to rank by, and the weights in a pool that have it.
-_BY_COST = itemgetter(0)
-_LOOSE = 0.01  # The optimality that is enough while the pool still lacks points.
-_TOO_WIDE = f"Not converged: over {_MAX_POOL} weights are in play. Raise be, or use be = 0"
-_RUNAWAY = "Not converged: the cost falls as weights on nearly dependent points grow and cancel"
-_TWINS = "Not converged: only opposite weights on duplicate points would lower the cost"
-
-
-def _minimise_sparse(begin: Callable[[], _Descent], subspace: _Subspace) -> _Descent:
-    """Descend from a sparse imitation of the dense solution, or from any point that is better."""
-    run = origin = begin()
-    values, targets = subspace.approximate(origin.be)
-    spent = 0
-    for pool, y in _seeds(origin, values, targets[1]) if len(values) else ():
-        latest = _descend(begin(), pool, y)
-        run = latest if latest.log.converged or run is origin else run
-        # Where dependent points leave the cost with no minimum, another basin may have one.
-        spent += int(np.count_nonzero(latest.best[0]))
-        if latest.log.reason not in (_RUNAWAY, _TWINS) or spent > 300:
-            break
-    rival = min([origin.start, *targets.swapaxes(0, 1)[:1].copy()], key=origin.cost)
-    if run is not origin and not run.improves(rival, ties=rival is origin.start):
-        return run
-    support, other = np.flatnonzero(rival[0]), begin()
-    if len(support) > _MAX_POOL:
-        other.offer(rival)
-        other.give_up(_TOO_WIDE)
-        return other
-    _descend(other, _Pool(other, support), rival[0, support])
-    # An eigenvector may owe its low cost to weights that cancel. Then it is no true rival.
-    misled = other.log.reason == _RUNAWAY and run.best is not run.start
-    return run if misled and run.log.converged else other
-
-
-def _descend(descent: _Descent, pool: _Pool, y: Array) -> _Descent:
-    """Solve in the pool, and widen it, until no weight outside it wants to enter."""
-    pencil, goal = descent.pencil, descent.options.goal(_STATIONARY)
-    y = _embed(y, pool.members, pencil.N)
-    signs, reason, aim = np.sign(y), _AT_LIMIT, _LOOSE
-    for _ in range(descent.options.Nit):
-        local = y[pool.members], signs[pool.members]
-        reason = pool.settle(*local, aim, descent.options.Nit_inner)
-        y[pool.members], signs[pool.members] = local
-        point = pencil.on_ellipsoid(y)
-        slopes, optimality = descent.slopes(point, signs)
-        urge = np.abs(slopes)
-        excess = np.delete(urge, pool.members).max(initial=0) - 1
-        if excess > goal and reason != _RUNAWAY:
-            wanted = _recruit(signs != 0, urge)
-            reason = _AT_LIMIT if np.count_nonzero(wanted) <= _MAX_POOL else _TOO_WIDE
-            pool = pool.revised(wanted) if reason == _AT_LIMIT else pool
-        elif aim > goal and reason != _RUNAWAY:
-            reason = _AT_LIMIT
-        aim = _LOOSE if excess > 3 * _LOOSE else goal / 4
-        logged = descent.offer(point, final=reason != _AT_LIMIT)
-        if reason != _AT_LIMIT:
-            if logged and optimality <= _STATIONARY:
-                descent.log.close(True, _CONVERGED, optimality)
-                return descent
-            break
-    descent.give_up(_STALLED if reason == _CONVERGED else reason)
-    return descent
-
-
-def _recruit(wanted: Array, urge: Array) -> Array:
-    """Add to the mask of the support the steepest points, and a thinning sample of the rest."""
-    count = min(64 + int(wanted.sum()) // 2, len(urge))
-    if np.count_nonzero(urge[~wanted]) < count:
+def _recruit(wanted: Array, excesses: Array) -> Array:
+    """Mark, beside the support, the points with the steepest slopes."""
+    count, index = _RECRUITS + int(wanted.sum()) // 2, np.arange(len(wanted))
+    if np.count_nonzero(excesses[~wanted] > _DEPENDENT - 1) < count:
         # Banded matrices show no slope beyond the support's edge, so guess by index.
-        index, support = np.arange(len(urge)), wanted.nonzero()[0]
+        support = wanted.nonzero()[0]
         nearest = support[np.searchsorted((support[1:] + support[:-1]) / 2, index)]
-        urge = np.where(wanted, -1.0, urge + 1e-6 / (1 + np.abs(index - nearest)))
-    keen = _largest(urge, max(count, int((urge > 1).sum())))
-    # The steepest are often neighbours, which would all do the same job.
-    ranks = np.arange(count) + (len(keen) - count) * (np.arange(count) / count) ** 2
-    wanted[keen[np.argsort(-urge[keen])[ranks.astype(np.intp)]]] = True
+        excesses = np.maximum(excesses, -1) + _STATIONARY / (1 + np.abs(index - nearest))
+    wanted[_largest(np.where(wanted, -math.inf, excesses), count)] = True
     return wanted
 
 
-def _seeds(descent: _Descent, values: Array, features: Array) -> Iterator[tuple[_Pool, Array]]:
-    """Yield sparse points to descend from, best first. `features` are C times the eigenvectors.
+def _tame_magnitude(C: Array, normals: Array, hints: list[Array]) -> float:
+    """Allow for the hints, and for a generic admissible vector that is clear of C's main direction.
 
-    The cost has many local minima. So imitate the lowest eigenvector at two sizes, then each other
-    one that could win and blends of them, then the best result without each of its largest
-    weights. Narrow supports get more trials: theirs are cheaper, and their minima differ more.
+    The latter's magnitude is huge for data far from the origin, where useful weights must cancel.
     """
-    pool, path = _first_pool(descent, values, features)
-    if not path:
-        return
-    lowest, length, features = values[0], norm(features[0]), features.take(pool.members, axis=1)
-    wider = [y for _, y in path if np.count_nonzero(y) > 2 * np.count_nonzero(path[0][1]) + 1]
-    trials = [pool.rough_minimum(y) for y in [path[0][1], *wider[:1]]]
-
-    def attempt(effort: int, feature: Array, most: int, banned: Any = None) -> None:
-        if sum(np.count_nonzero(y) for _, y in trials) < effort:
-            seeds = pool.pursue(feature, lowest, length, most, banned)
-            trials.extend(pool.rough_minimum(y) for _, y in seeds[:1])
-
-    for value, feature in zip(values[1:3], features[1:3], strict=True):
-        for cos, sin in ((0.0, 1.0), (0.5**0.5, 0.5**0.5), (0.5**0.5, -(0.5**0.5))):
-            if sin**2 * (value - lowest) < 2.5 * (min(trials, key=_BY_COST)[0] - lowest):
-                attempt(150, cos * features[0] + sin * feature, 48)
-    for rank in range(min(3, len(pool.members))):
-        best = min(trials, key=_BY_COST)[1]
-        attempt(40, pool.blocks[0] @ best, 16, np.argsort(-np.abs(best * pool.scale))[rank])
-    for cost, y in sorted(trials, key=_BY_COST) + path[1:]:
-        if cost < math.inf:
-            yield pool, y
+    y = _project(base.generic_vectors(1, len(C))[0], normals := _basis(normals))
+    y = _project(y, _basis(_unit_rows((C @ y)[None]), normals))
+    generic, *others = (C.diagonal() @ y**2 / max(y @ C @ y, _TINY) for y in (y, *hints))
+    return min(max(_TAME, _GENERIC_SHARE * generic, *others), _MOST_TAME)
 
 
-def _first_pool(descent: _Descent, values: Array, features: Array) -> tuple[_Pool, list[_Seed]]:
-    """Pool the points where the low eigenvectors peak, and imitate the lowest one there."""
-    pencil, rivals = descent.pencil, features[:3][values[:3] - values[0] <= abs(values[0]) / 2]
-    size = 64 + 32 * len(rivals) + 3 * len(descent.normals)
-    heights = np.abs(features[0])
-    share = 1 - heights.mean() / heights.max()  # The flatter the feature, the less its peaks say.
+class _WorkingSet:
+    """The problem on a subset of the points, held dense."""
+
+    def __init__(
+        self, problem: _Problem, members: Array, blocks: Array, tame: float, origin: _Basis
+    ) -> None:
+        precision, scale = problem.precision, problem.scale[members]
+        limit = min(_RUNAWAY * tame, precision.largest_magnitude)
+        self.members = members
+        self.blocks = _Blocks(
+            blocks[0], blocks[1], scale, problem.be, tame, limit, precision.products
+        )
+        order = np.argsort(members)
+        basis = order[np.searchsorted(members, origin.basis, sorter=order)]
+        self.origin = _Basis(basis, origin.tableau.take(members, axis=1))
+
+    def enter(self, y: Array, keep_support: bool = False) -> _Iterate:
+        return _enter(self.origin, y, keep_support)
+
+    def descend(
+        self, iterate: _Iterate, goal: float, steps: int, magnitude: float = 0.0
+    ) -> tuple[_Trial, float]:
+        """Move the iterate in place. Also return the work. `magnitude` raises the limit to it."""
+        blocks, total = self.blocks, 0.0
+        if 2 * magnitude > blocks.limit:
+            blocks = blocks._replace(limit=2 * magnitude)
+        while True:
+            potrf = _POTRF if np.count_nonzero(iterate.y) > _BLOCKED else _POTF2
+            stop, merit, taken, work = _newton_descent(blocks, iterate, goal, steps, potrf)
+            steps, total = steps - taken, total + work
+            if stop != _Stop.ITERATION_LIMIT or not steps:
+                return _Trial(iterate, _Stop(stop), merit), total
+
+    def imitation(self, feature: Array, lowest: float, width: int) -> Array:
+        """Return weights on `width` points, and the basis, whose Cy is like the feature.
+
+        They solve ``metric @ y = feature`` greedily. In the metric ``D - lowest * C``, distance
+        from the lowest eigenvector is the rise in cost. A spring along the feature makes it
+        definite. It is taken on the edges, so that every y is admissible.
+        """
+        C, D, (basis, T) = self.blocks.C, self.blocks.D, self.origin
+        feature = feature - feature[basis] @ T
+        rows = D[basis] - lowest * C[basis]
+        rows -= rows[:, basis] @ T / 2
+        spring = math.sqrt(abs(lowest) + self.blocks.be) * feature
+        left, right = np.vstack([T, rows, -spring]), np.vstack([rows, T, spring])
+        ridge = _IMITATION_RIDGE * self.blocks.be / self.blocks.tame
+        diagonal = D.diagonal() - lowest * C.diagonal() - (left * right).sum(axis=0) + ridge
+        diagonal[basis] = 0
+        y = np.zeros(len(C))
+        _pursue(self.blocks, lowest, left, right, diagonal, feature, width, y)
+        return y
+
+    def pairs(self, normals: Array, lowest: float) -> tuple[Iterator[Array], Iterator[Array]]:
+        """Yield, without end, the cheapest points and pairs, and the pairs that cancel best.
+
+        `normals` are scaled to give the l1 norm of the weights that restore the constraints.
+        """
+        size, normals = len(self.members), normals[:, self.members]
+        cheap, close = (
+            _Partners(np.arange(size), np.zeros(size), np.full(size, math.inf)) for _ in range(2)
+        )
+        alone = np.empty(size)
+        _find_partners(self.blocks, normals.T @ normals, len(normals), lowest, alone, cheap, close)
+
+        def ranked(partners: _Partners) -> Iterator[Array]:
+            for first in itertools.cycle(np.argsort(partners.costs)):
+                y = np.zeros(size)
+                y[partners.points[first]], y[first] = partners.signs[first], 1.0
+                yield y
+
+        singles = ranked(_Partners(np.arange(size), np.zeros(size), alone))
+        return itertools.chain.from_iterable(zip(ranked(cheap), singles, strict=True)), ranked(
+            close
+        )
+
+    def exchanges(self, iterate: _Iterate) -> Iterator[tuple[int, float]]:
+        """Yield the points to bring in, each with a weight, in order of the cost right after."""
+        y, _, basis, T = iterate
+        support, forms = y.nonzero()[0], []
+        for A in (self.blocks.C, self.blocks.D):
+            Ay = y[support] @ A[support]
+            squares = A.diagonal() + (T * (A[basis][:, basis] @ T - 2 * A[basis])).sum(axis=0)
+            forms.append(_EdgeForms(y @ Ay, Ay - Ay[basis] @ T, squares))
+        costs, weights = np.full(len(y), math.inf), np.zeros(len(y))
+        _scan_edges(self.blocks, iterate, *forms, costs, weights)
+        costs[support] = math.inf
+        order = np.argsort(costs)
+        return itertools.cycle(zip(order, weights[order], strict=True))
+
+
+def _corrected(count: float, correction: Any, M: int) -> Any:
+    """The penalty of `count` unit weights, and M small ones with the l1 norm `correction`."""
+    return (count + correction) ** 2 / (count + correction**2 / max(M, 1))
+
+
+_corrected_kernel = base.jit(_corrected)
+
+
+class _Partners(NamedTuple):
+    """For each point, its best partner so far, that partner's weight, and the pair's cost."""
+
+    points: Array
+    signs: Array
+    costs: Array
+
+
+@base.jit
+def _find_partners(
+    blocks: _Blocks,
+    gram: Array,
+    M: int,
+    lowest: float,
+    alone: Array,
+    cheap: _Partners,
+    close: _Partners,
+) -> None:
+    """Estimate each point's cost alone, and find its cheapest and its closest earlier partner.
+
+    `gram` gives the squared l1 norm of the weights that restore the M constraints. They also
+    bring w'Dw up to the `lowest` admissible eigenvalue, at least.
+    """
+    C, D, be = blocks.C, blocks.D, blocks.be
+    c, d = np.empty(len(C)), np.empty(len(C))
+    for i in range(len(C)):
+        c[i], d[i] = C[i, i], D[i, i]
+        cost = max(d[i] / c[i], lowest) + be * _corrected_kernel(1.0, math.sqrt(gram[i, i]), M)
+        alone[i] = cost if c[i] * blocks.limit > 1 else math.inf
+        for j in range(i):
+            for sign in (1.0, -1.0):
+                square = c[i] + c[j] + 2 * sign * C[i, j]
+                if not square * blocks.tame > c[i] + c[j]:
+                    continue
+                if square < close.costs[i]:
+                    close.points[i], close.signs[i], close.costs[i] = j, sign, square
+                cost = max((d[i] + d[j] + 2 * sign * D[i, j]) / square, lowest)
+                if cost + 2 * be < cheap.costs[i]:
+                    correction = math.sqrt(abs(gram[i, i] + gram[j, j] + 2 * sign * gram[i, j]))
+                    cost += be * _corrected_kernel(2.0, correction, M)
+                    if cost < cheap.costs[i]:
+                        cheap.points[i], cheap.signs[i], cheap.costs[i] = j, sign, cost
+
+
+@base.jit
+def _pursue(
+    blocks: _Blocks,
+    lowest: float,
+    left: Array,
+    right: Array,
+    diagonal: Array,
+    residual: Array,
+    width: int,
+    y: Array,
+) -> None:
+    """Solve ``(D - lowest * C - left' right) y = residual`` greedily, on up to `width` points.
+
+    It is a Cholesky factorisation that pivots on the largest gain. It spends its `diagonal`,
+    which may hold a ridge, and the residual.
+    """
+    columns, picks, count = np.empty((width, len(y))), np.empty(width, np.intp), 0
+    for k in range(width):
+        pick, gain = 0, 0.0
+        for j in range(len(y)):
+            if diagonal[j] > blocks.rounding and residual[j] ** 2 > gain * diagonal[j]:
+                pick, gain = j, residual[j] ** 2 / diagonal[j]
+        if not gain:
+            break
+        root, column = math.sqrt(diagonal[pick]), columns[k]
+        for j in range(len(y)):
+            column[j] = blocks.D[pick, j] - lowest * blocks.C[pick, j]
+        for row in range(len(left) + k):
+            weight = left[row, pick] if row < len(left) else columns[row - len(left), pick]
+            _add(column, -weight, right[row] if row < len(left) else columns[row - len(left)])
+        picks[k], y[pick], count = pick, residual[pick] / root, k + 1
+        for j in range(len(y)):
+            column[j] /= root
+            residual[j] -= y[pick] * column[j]
+            diagonal[j] -= column[j] ** 2
+        column[pick], diagonal[pick] = root, 0.0
+    for k in range(count - 1, -1, -1):
+        for later in range(k + 1, count):
+            y[picks[k]] -= columns[k, picks[later]] * y[picks[later]]
+        y[picks[k]] /= columns[k, picks[k]]
+
+
+class _EdgeForms(NamedTuple):
+    """A quadratic form at y + t z_j is ``value + 2 t slopes[j] + t^2 squares[j]``."""
+
+    value: float
+    slopes: Array
+    squares: Array
+
+
+@base.jit
+def _scan_edges(
+    blocks: _Blocks, iterate: _Iterate, C: _EdgeForms, D: _EdgeForms, costs: Array, weights: Array
+) -> None:
+    """Lower `costs` to the best on each edge: where a basic weight is zero, or after a jump."""
+    y, _, basis, tableau = iterate
+    scale, size, M = blocks.scale, len(y), len(basis)
+    trials, l1, l2 = np.empty(size), np.empty(size), np.empty(size)
+    rest_l1 = rest_l2 = 0.0
+    for j in range(size):
+        rest_l1, rest_l2 = rest_l1 + abs(scale[j] * y[j]), rest_l2 + (scale[j] * y[j]) ** 2
+    length = math.sqrt(rest_l2)
+    for i in basis:
+        rest_l1, rest_l2 = rest_l1 - abs(scale[i] * y[i]), rest_l2 - (scale[i] * y[i]) ** 2
+    for stop in range(M + len(_JUMPS)):
+        reach = y[basis[stop]] if stop < M else _JUMPS[stop - M] * length
+        rates = tableau[stop] if stop < M else scale
+        for j in range(size):
+            trials[j] = reach / rates[j]
+            l1[j], l2[j] = (
+                rest_l1 + abs(scale[j] * trials[j]),
+                rest_l2 + (scale[j] * trials[j]) ** 2,
+            )
+        for row in range(M):
+            weight, unit = y[basis[row]], scale[basis[row]]
+            for j in range(size):
+                w = unit * (weight - trials[j] * tableau[row, j])
+                l1[j], l2[j] = l1[j] + abs(w), l2[j] + w * w
+        for j in range(size):
+            t = trials[j]
+            square = C.value + t * (2 * C.slopes[j] + t * C.squares[j])
+            cost = (D.value + t * (2 * D.slopes[j] + t * D.squares[j])) / square
+            cost += blocks.be * l1[j] ** 2 / l2[j]
+            is_tame = square * blocks.tame > t * t
+            if cost < costs[j] and is_tame and abs(scale[j] * t) > _LEAST_JUMP * length:
+                costs[j], weights[j] = cost, t
+
+
+# ---- 5. be > 0: the active-set Newton descent ---------------------------------------------------
+#
+# Takes the problem on a working set, and any weights there. Moves them to a local minimum, with
+# exact zeros, and never raises the cost. If the weights run away, it returns the best tame point
+# that it passed.
+#
+# With the signs held, the cost is smooth. The weights that have a sign are the active set. As in
+# the simplex method, one of them for each constraint is basic: it follows from the others through
+# the tableau, which a pivot updates when the basis changes. So each other point j has an edge z_j,
+# along which the constraints hold. A step admits the zero weights with the steepest slopes, builds
+# a convex Newton model on the active edges, walks to its minimum while stopping each weight that
+# reaches zero, and searches along that line. docs/algorithms.md derives the model.
+
+_LEAST_PIVOT = 1e-9  # A smaller entry of the tableau may be rounding.
+_WORST_TABLEAU = 30.0  # A larger entry on an active point shows that it would make a better basis.
+_PERTURBATION = 1e-10  # A basic weight is never zero, but this small, so that no steps can cycle.
+_PERTURBATION_SPREAD = 100.0  # Pivots pass that on to other weights, up to this much larger.
+_VANISHED = 1e-12  # A weight that cancels down to this share is zero.
+_FIRST_SHIFT = 4.0**-3  # The least share of the concave part that makes the model convex,
+_SHIFT_GROWTH = 4.0  # and the factor between tries.
+_LONGEST_STEP = 256.0  # The most that a Newton step is stretched.
+_LINE_TRIALS = 60  # Step lengths are halved or doubled, so this spans all of float64's digits.
+_IDLE_STEPS = (
+    10  # After so many steps that gain only rounding, and 3 for each constraint, it stalls.
+)
+_SLOPE_ROUNDINGS = 4.0  # A slope's error, in roundings of the sum of its terms.
+_STEP_OVERHEAD = 1e4  # What a step costs beside its loops, in multiply-adds,
+_GATHER_WORK = 12  # and what an entry of the model does.
+_PAUSE_WORK = 2e8  # After this much work, about 50 ms, a descent returns to let Ctrl-C in.
+_WALK_WORK = 2e9  # For the same reason, a walk ends after this much.
+
+# LAPACK's Cholesky factorisations. Kernels take one as an argument, or numba could not cache them.
+_POTF2, _POTRF = (
+    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(
+        get_cython_function_address("scipy.linalg.cython_lapack", name)
+    )
+    for name in ("dpotf2", "dpotrf")
+)
+_BLOCKED = (
+    300  # Below this size, dpotrf's threads contend with NumPy's, and add a third to a search.
+)
+_UPPER = ord("U")  # In Fortran's order, that is our lower triangle.
+
+
+class _Blocks(NamedTuple):
+    """The scaled problem on a working set."""
+
+    C: Array
+    D: Array
+    scale: Array
+    be: float
+    tame: float  # The largest magnitude that is free of charge,
+    limit: float  # and the largest that is allowed.
+    rounding: float  # In a product.
+
+
+class _Basis(NamedTuple):
+    """The constraints, as ``tableau @ y = 0`` with ``tableau[:, basis]`` the identity."""
+
+    basis: Array
+    tableau: Array
+
+
+class _Iterate(NamedTuple):
+    y: Array
+    signs: Array
+    basis: Array
+    tableau: Array
+
+
+class _Terms(NamedTuple):
+    """The cost's ingredients at an iterate that has y'Cy = 1."""
+
+    Cy: Array
+    Dy: Array
+    quadratic: float
+    l1: float
+    l2: float  # Squared.
+    magnitude: float
+
+
+class _Model(NamedTuple):
+    """Half the Hessian on the edges of the active weights that are not basic."""
+
+    hessian: Array  # The lower triangle.
+    concavity: Array  # The diagonal of the penalty's concave part.
+    normal: Array  # Cy on the edges.
+    edges: Array  # How each basic weight moves along each edge.
+
+
+def _first_basis(normals: Array, eligible: Array) -> _Basis:
+    basis, tableau = np.zeros(len(normals), np.intp), normals.copy()
+    for row, entries in enumerate(tableau):
+        _pivot(tableau, basis, row, np.abs(entries * eligible).argmax())
+    return _Basis(basis, tableau)
+
+
+def _enter(origin: _Basis, y: Array, keep_support: bool = False) -> _Iterate:
+    """Make an iterate of y. A descent will set its basic weights to meet the constraints.
+
+    With `keep_support`, the basis is taken from y's own points as far as they go.
+    """
+    basis, tableau = origin.basis.copy(), origin.tableau.copy()
+    largest = np.abs(y).argmax()  # That weight is kept, so it must not be basic.
+    for row in (basis == largest).nonzero()[0]:
+        _pivot_among(tableau, basis, row, np.delete(np.arange(len(y)), largest), _LEAST_PIVOT)
+    if keep_support:
+        support = np.setdiff1d(y.nonzero()[0], largest)
+        for row in (y[basis] == 0).nonzero()[0]:
+            _pivot_among(tableau, basis, row, support, 1 / _WORST_TABLEAU)
+    return _Iterate(y, np.empty(len(y)), basis, tableau)
+
+
+def _remove_perturbation(iterate: _Iterate) -> None:
+    """Meet the constraints exactly, with zeros where only the perturbation left a weight."""
+    _restore_basic_weights(iterate)
+    y, least = iterate.y, _PERTURBATION_SPREAD * _PERTURBATION * norm(iterate.y)
+    keep = np.abs(y) > least
+    if len(iterate.basis) and y[~keep].any():
+        cleaned = _project(y[keep], _basis(iterate.tableau[:, keep]))
+        if norm(cleaned - y[keep]) < least:  # Otherwise the constraints need those weights.
+            y[:], y[keep] = 0.0, cleaned
+    np.sign(y, out=iterate.signs, where=y != 0)
+
+
+def _pivot_among(tableau: Array, basis: Array, row: int, points: Array, least: float) -> None:
+    sizes = np.abs(tableau[row, points])
+    if sizes.max(initial=0) > least:
+        _pivot(tableau, basis, row, points[sizes.argmax()])
+
+
+def _excess_slopes(problem: _Problem, normals: Array, point: Array, signs: Array) -> Array:
+    """Return how far each slope exceeds what a stationary point allows, and rounding explains.
+
+    Slopes are net of the multipliers, and in units of the l1 threshold. They may be 0 where the
+    sign is set, and up to 1 elsewhere. This is the final check, so it shares no state with the
+    descent.
+    """
+    (y, Cy, Dy), scale, active = point, problem.scale, signs != 0
+    w, quadratic = y * scale, y @ Dy
+    ratio = np.abs(w).sum() / (w @ w)
+    thresholds = problem.be * ratio * scale
+    slopes = (Dy - quadratic * Cy) / thresholds + signs - ratio * w
+    frame = np.vstack([normals, Cy]) / scale
+    frame /= np.maximum(norm(frame[:, active], axis=1, keepdims=True), _TINY)
+    slopes -= np.linalg.lstsq(frame[:, active].T, slopes[active], rcond=base.EPS)[0] @ frame
+    rounding = problem.precision.products * (1 + abs(quadratic)) * np.abs(y).sum()
+    return np.abs(slopes) - ~active - _SLOPE_ROUNDINGS * rounding / thresholds
+
+
+@base.jit
+def _merit(blocks: _Blocks, cost: float, magnitude: float) -> float:
+    """Return the cost, plus the charge for large weights that cancel."""
+    return cost + _CHARGE * blocks.be * math.log10(max(magnitude / blocks.tame, 1.0))
+
+
+@base.jit
+def _handicap(blocks: _Blocks, cost: float, magnitude: float, count: int) -> float:
+    """Return what is added to the merit of a point on the way to no minimum.
+
+    It is the most that the penalty could be, and a distrust that grows with the magnitude.
+    """
+    return blocks.be * count + abs(cost) * magnitude / (_SUSPECT * blocks.tame)
+
+
+@base.jit
+def _newton_descent(
+    blocks: _Blocks, iterate: _Iterate, goal: float, steps: int, potrf: Any
+) -> tuple[int, float, int, float]:
+    """Return why it stopped, the merit, and the steps and work that it took."""
+    y, size, M = iterate.y, len(iterate.y), len(iterate.basis)
+    Cy, Dy, gradient, best_y = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
+    order, best = np.empty(size, np.intp), math.inf
+    taken, idle, work, shift = 0, 0, 0.0, 0.0
+    _restore_basic_weights(iterate)
+    for j in range(size):
+        iterate.signs[j], best_y[j] = np.sign(y[j]), y[j]
     while True:
-        pool = _Pool(descent, _shortlist(pencil, rivals, size, share))
-        path = pool.pursue(features[0].take(pool.members), values[0], norm(features[0]), size // 2)
-        still_falling = path and np.count_nonzero(path[0][1]) >= size // 2
-        if not still_falling or size // 2 >= pencil.N or size > 800:
-            return pool, path
-        size, rivals = 2 * size, rivals[:1]
+        count = _settle_active_set(iterate, order)
+        terms = _normalise(blocks, y, order[:count], Cy, Dy)
+        if not (0 < terms.magnitude < blocks.limit and -terms.quadratic < _RUNAWAY * blocks.tame):
+            for j in range(size):
+                y[j], iterate.signs[j] = best_y[j], np.sign(best_y[j])
+            return _Stop.RUNAWAY.value, best, taken, work
+        cost = terms.quadratic + blocks.be * terms.l1**2 / terms.l2
+        merit = _merit(blocks, cost, terms.magnitude)
+        handicapped = merit + _handicap(blocks, cost, terms.magnitude, count)
+        if handicapped < best:
+            best = handicapped
+            for j in range(size):
+                best_y[j] = y[j]
+        if idle > _IDLE_STEPS + 3 * M:
+            return _Stop.STALLED.value, handicapped, taken, work
+        if taken == steps or work > _PAUSE_WORK:
+            return _Stop.ITERATION_LIMIT.value, merit, taken, work
+        _reduce_gradient(blocks, iterate, order[:count], terms, gradient)
+        active = order[: _admit(blocks, iterate, order, count, terms, gradient, goal)]
+        if not len(active):
+            return _Stop.STATIONARY.value, merit, taken, work
+        model = _newton_model(blocks, iterate, active, terms)
+        free = len(model.normal)
+        factor, step = np.empty((free, free)), np.empty(len(active))
+        shift = _convexify(model, shift, factor, potrf)
+        stops = _walk(model, factor, iterate, active, gradient, step)
+        gain = _search_line(blocks, iterate, active, terms, step)
+        noise = blocks.rounding * (1 + abs(terms.quadratic)) * terms.magnitude
+        idle, taken = 0 if gain > noise else idle + 1, taken + 1
+        work += _STEP_OVERHEAD + size * (2 * count + (2 + stops) * M + _GATHER_WORK)
+        work += _GATHER_WORK * len(active) ** 2 + free**2 * (free / _GATHER_WORK + 3 * stops)
 
 
-class _Pool:
-    """The problem on a subset of the points, held dense: the support and its likely recruits."""
-
-    def __init__(self, descent: _Descent, members: Array, known: Array | None = None) -> None:
-        """`known` holds the blocks of C and D for the first members."""
-        pencil, known = descent.pencil, np.empty((2, 0, 0)) if known is None else known
-        self.descent, self.be, self.members = descent, descent.be, members
-        self.scale, self.normals = pencil.scale[members], descent.normals.take(members, axis=1)
-        self.blocks = _bordered(known, pencil.blocks(members[known.shape[1] :], members))
-        # Past this sum of C_ii y_i^2, cancellation costs y'Cy its ninth digit, or half of them.
-        self.limit = min(2e6, pencil.noise**-0.5)
-        self.problem = self.blocks, self.normals, self.scale, self.be  # As the kernels take it.
-
-    def revised(self, wanted: Array) -> _Pool:
-        """Return the pool of the points in a mask, reusing the entries held here."""
-        stay, recruits = wanted[self.members].nonzero()[0], wanted.copy()
-        recruits[self.members] = False
-        members = np.concatenate([self.members[stay], recruits.nonzero()[0]])
-        return _Pool(self.descent, members, self.blocks.take(stay, axis=1).take(stay, axis=2))
-
-    def pursue(
-        self, feature: Array, lowest: float, length: Any, most: int, banned: Any = None
-    ) -> list[_Seed]:
-        """Imitate the y that has Cy = feature with 1 to `most` points. Return the best first.
-
-        `lowest` is the lowest eigenvalue, and `length` the norm of its feature over all points.
-        """
-        # In this metric, distance from an eigenvector is the rise in cost. Stiff springs stand in
-        # for the constraints, and outweigh the pull of D along their normals.
-        (C, D), weight, Q = self.blocks, abs(lowest) + self.be, self.normals
-        pull = np.abs((Q @ D * Q).sum(axis=1)) / ((Q * Q).sum(axis=1) ** 2 + 1e-48)
-        springs = np.vstack([Q, feature])
-        stiffness = np.append(25 * weight * length**2 + 4 * pull, weight)
-        metric = D - lowest * C + springs.T * stiffness @ springs
-        if banned is not None:
-            metric[banned, banned] = 0
-        path = np.zeros((min(most, len(C)), len(C)))
-        filled = _pursue(metric, feature, path, np.empty(path.shape), np.zeros(path.shape))
-        seeds, size = [], 0
-        while size < filled:
-            size = min(size + 1 + size // 5, filled)
-            y = path[size - 1]
-            if (not len(Q) or _restrain(y, Q)) and (price := self._price(y)) < math.inf:
-                seeds.append((price, y))
-        return sorted(seeds, key=_BY_COST)
-
-    def rough_minimum(self, y: Array) -> _Seed:
-        if self.settle(y, np.sign(y), 0.1, self.descent.options.Nit_inner) == _RUNAWAY:
-            return math.inf, y
-        return self._price(y), y
-
-    def _price(self, y: Array) -> float:
-        """Rank a seed by its cost, plus a charge for large weights that cancel.
-
-        Such weights on close points defeat the penalty, and lead to minima that are not sparse.
-        """
-        cost = _evaluate(self.problem, y, np.empty((3, len(y))))
-        magnitude = self.blocks[0].diagonal() @ y**2
-        if not magnitude < self.limit:
-            return math.inf
-        return cost + 10 * self.be * math.log10(max(magnitude / 300, 1))
-
-    def settle(self, y: Array, signs: Array, goal: float, steps: int) -> str:
-        """Move y in place to a local minimum within the pool, and say how that ended.
-
-        With the signs held, the cost is smooth. A weight whose sign is set may still be zero:
-        like a degenerate basic variable, it pins multipliers that the support leaves open.
-        """
-        point, slopes = np.empty((3, len(y))), np.empty(len(y))
-        M, rung, idle, record = len(self.normals), 0, 0, math.inf
-        for _ in range(steps):
-            cost = _evaluate(self.problem, y, point)
-            optimality = _slopes(point, self.normals, self.scale, signs, self.be, slopes)
-            stationary = _admit(self.blocks[0], y, slopes, signs, goal, idle > 4 + M // 2)
-            if stationary and goal > _STATIONARY:
-                return _CONVERGED
-            free = signs.nonzero()[0]
-            held = signs[free]
-            hessian, frame, gradient, concavity = self._model(point, signs, slopes, free)
-            if not stationary:
-                factor, rung = _convexify(hessian, concavity, rung - 1)
-                held, step = _bounded_newton(factor, frame, gradient, y[free], held)
-            elif (step := _downward_curve(hessian, concavity)) is None:
-                return _CONVERGED if optimality <= goal else _TWINS
-            gain = _advance(self.problem, self.limit, point, (free, held, step), y, signs)
-            if gain < 0:
-                return _RUNAWAY
-            useful = gain > 1e-13 * abs(cost) or optimality < record / 2
-            idle, record = (0, min(record, optimality)) if useful else (idle + 1, record)
-            if idle > 6 + 20 * M:
-                return _STALLED
-        return _AT_LIMIT
-
-    def _model(self, point: Array, signs: Array, slopes: Array, free: Array) -> tuple[Any, ...]:
-        k = len(free)
-        model = np.empty((k, k)), np.empty((len(self.normals) + 1, k)), np.empty(k)
-        rank, concavity = _model(self.problem, point, signs, slopes, free, model)
-        return model[0], model[1][:rank], model[2], concavity
+@base.jit
+def _add(target: Array, weight: float, row: Array) -> None:
+    for j in range(len(target)):
+        target[j] += weight * row[j]
 
 
-def _convexify(hessian: Array, concavity: float, lowest_rung: int) -> tuple[Array, int]:
-    """Return the Cholesky factor after the least shift on a ladder that works, and its rung."""
-    diagonal = hessian.reshape(-1)[:: len(hessian) + 1]
-    unshifted = diagonal * (1 + 1e-14)
-    for rung in range(max(lowest_rung, 0), 500):
-        diagonal[:] = unshifted + (concavity * 4.0 ** (rung - 4) if rung else 0.0)
-        if (factor := _cholesky(hessian)) is not None:
-            return factor, rung
-    raise ValueError("C, D and be are too far apart in scale for float64: rescale them")
+@base.jit
+def _dot(a: Array, b: Array) -> float:
+    total = 0.0
+    for j in range(len(a)):
+        total += a[j] * b[j]
+    return total
 
 
-def _bounded_newton(factor: Array, frame: Array, gradient: Array, y: Array, signs: Array) -> Array:
-    """Return the signs of the weights that a Newton step does not stop at zero, and the step."""
-    state, stops, place = np.ones((6, len(y))), np.empty((len(y) + 1, len(y))), (-1, 0)
-    state[0], state[1], state[2], state[3] = y, signs, 0, -gradient
-    while (place := _walk(factor, frame, stops, state, *place))[0] >= 0:
-        pass
-    return state[1:3]
+@base.jit
+def _pivot(tableau: Array, basis: Array, row: int, column: int) -> None:
+    inverse = 1 / tableau[row, column]
+    for j in range(tableau.shape[1]):
+        tableau[row, j] *= inverse
+    for other in range(len(tableau)):
+        if other != row and tableau[other, column] != 0:
+            _add(tableau[other], -tableau[other, column], tableau[row])
+    basis[row] = column
 
 
-def _downward_curve(hessian: Array, concavity: float) -> Array | None:
-    """Return a direction of negative curvature, or None at a minimum."""
-    flat = 1e-7 * concavity + 1e-13 * hessian.diagonal().max()
-    if _cholesky(hessian + flat * np.eye(len(hessian))) is not None:
-        return None
-    return np.linalg.eigh(hessian)[1][:, 0].copy()
+@base.jit
+def _restore_basic_weights(iterate: _Iterate) -> None:
+    """Set the basic weights so that the constraints hold."""
+    y, _, basis, tableau = iterate
+    for i in basis:
+        y[i] = 0.0
+    least = _VANISHED * math.sqrt(_dot(y, y))
+    for row in range(len(basis)):
+        weight = -_dot(tableau[row], y)
+        y[basis[row]] = weight if abs(weight) > least else 0.0
 
 
-# ---- be = 0: Davidson's method ------------------------------------------------------------------
+@base.jit
+def _settle_active_set(iterate: _Iterate, order: Array) -> int:
+    """List the active set in `order`, the basis first, and return its size.
+
+    A weight that has reached zero leaves. If it is basic, an active point takes its place. Where
+    none can, it stays, and passes through zero to a tiny weight of the other sign.
+    """
+    y, signs, basis, tableau = iterate
+    M = count = len(basis)
+    tiny = _PERTURBATION * math.sqrt(_dot(y, y))
+    for row in range(M):
+        order[row] = basis[row]
+    for j in range(len(y)):
+        if y[j] != 0:
+            for i in basis:
+                if i == j:
+                    break
+            else:
+                order[count], count = j, count + 1
+    for row in range(M):
+        best, pivot = row, _WORST_TABLEAU if y[order[row]] else _LEAST_PIVOT
+        for a in range(M, count):
+            if abs(tableau[row, order[a]]) > pivot:
+                best, pivot = a, abs(tableau[row, order[a]])
+        i = order[row]
+        if best != row:
+            _pivot(tableau, basis, row, order[best])
+            order[row], order[best] = order[best], i
+            if y[i] == 0:
+                order[best], count = order[count - 1], count - 1
+        elif y[i] == 0:
+            y[i] = math.copysign(tiny * (1 + i * _GOLDEN % 1), -signs[i])
+    for j in range(len(y)):
+        signs[j] = np.sign(y[j])
+    return count
 
 
-def _minimise_smooth(descent: _Descent, subspace: _Subspace) -> _Descent:
-    options, start = descent.options, descent.start
-    goal, reason, record, idle = options.goal(_EIGENVECTOR), _AT_LIMIT, math.inf, 0
-    for _ in range(options.Nit):
-        vectors, exhausted = subspace.refine(goal / 2, min(options.Nit_inner, 48))
-        if not vectors.size:
-            reason = _UNBOUNDED
+@base.jit
+def _normalise(blocks: _Blocks, y: Array, active: Array, Cy: Array, Dy: Array) -> _Terms:
+    """Scale y on to the ellipsoid, and fill in its products."""
+    for j in range(len(y)):
+        Cy[j] = Dy[j] = 0.0
+    for i in active:
+        _add(Cy, y[i], blocks.C[i])
+        _add(Dy, y[i], blocks.D[i])
+    factor = 1 / np.sqrt(_dot(y, Cy))
+    for j in range(len(y)):
+        y[j], Cy[j], Dy[j] = factor * y[j], factor * Cy[j], factor * Dy[j]
+    quadratic = l1 = l2 = magnitude = 0.0
+    for i in active:
+        quadratic += y[i] * Dy[i]
+        l1 += abs(blocks.scale[i] * y[i])
+        l2 += (blocks.scale[i] * y[i]) ** 2
+        magnitude += blocks.C[i, i] * y[i] ** 2
+    return _Terms(Cy, Dy, quadratic, l1, l2, magnitude)
+
+
+@base.jit
+def _reduce_gradient(
+    blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms, gradient: Array
+) -> None:
+    """Fill in half the slope along each edge. A zero weight's own l1 term is left out."""
+    y, signs, basis, tableau = iterate
+    scale, Cy, ratio = blocks.scale, terms.Cy, terms.l1 / terms.l2
+    for j in range(len(y)):
+        pull = blocks.be * ratio * scale[j] * (signs[j] - ratio * scale[j] * y[j])
+        gradient[j] = terms.Dy[j] - terms.quadratic * Cy[j] + pull
+    # Rounding in y'Dy leaves a multiple of Cy, which is large if the weights cancel. Fit it.
+    along = square = 0.0
+    for j in active[len(basis) :]:
+        slope, normal = gradient[j], Cy[j]
+        for row in range(len(basis)):
+            slope -= tableau[row, j] * gradient[basis[row]]
+            normal -= tableau[row, j] * Cy[basis[row]]
+        along, square = along + slope * normal, square + normal * normal
+    _add(gradient, -along / square, Cy)
+    for row in range(len(basis)):
+        _add(gradient, -gradient[basis[row]], tableau[row])
+
+
+@base.jit
+def _admit(
+    blocks: _Blocks,
+    iterate: _Iterate,
+    order: Array,
+    count: int,
+    terms: _Terms,
+    gradient: Array,
+    goal: float,
+) -> int:
+    """Give signs to the zero weights with the steepest edges, and list them after the `count`.
+
+    Return the new size of the active set, or 0 if the point is stationary.
+    """
+    y, signs, basis, tableau = iterate
+    scale, M, threshold = blocks.scale, len(basis), blocks.be * terms.l1 / terms.l2
+    noise = residual = 0.0
+    for i in order[:count]:
+        noise += blocks.rounding * (1 + abs(terms.quadratic)) * abs(y[i])
+    for i in order[M:count]:
+        residual = max(residual, (abs(gradient[i]) - noise) / (threshold * scale[i]))
+    # A point enters only if its slope is steeper than those that the active set has left.
+    bar, gains, end = threshold * (1 + max(goal, residual)), np.empty(len(y)), count
+    for j in range(len(y)):
+        if abs(gradient[j]) > bar * scale[j] + noise and signs[j] == 0:
+            length = scale[j] ** 2
+            for row in range(M):
+                length += (tableau[row, j] * scale[order[row]]) ** 2
+            order[end], gains[end] = j, (abs(gradient[j]) - threshold * scale[j]) ** 2 / length
+            end += 1
+    if end == count and residual <= goal:
+        return 0
+    size = min(end, count + 2 + count // 3)  # More at once only makes more of them leave again.
+    for place in range(count, size):
+        best = place
+        for a in range(place, end):
+            if gains[a] > gains[best]:
+                best = a
+        j = order[best]
+        order[best], gains[best], order[place] = order[place], gains[place], j
+        signs[j] = -np.sign(gradient[j])
+        gradient[j] += signs[j] * threshold * scale[j]
+    return size
+
+
+@base.jit
+def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms) -> _Model:
+    """The model is exact for steps with y'C step = 0, and has positive curvature along y."""
+    scale, be, quadratic, ratio = blocks.scale, blocks.be, terms.quadratic, terms.l1 / terms.l2
+    size, M = len(active), len(iterate.basis)
+    full, bend, Cy, drift = np.empty((size, size)), np.empty(size), np.empty(size), np.empty(size)
+    for a in range(size):
+        i = active[a]
+        sign, w, Cy[a] = iterate.signs[i], scale[i] * iterate.y[i], terms.Cy[i]
+        bend[a] = scale[i] * (sign - 2 * ratio * w)
+        drift[a] = terms.Dy[i] - quadratic * Cy[a] - be * ratio * scale[i] * (sign - ratio * w)
+    for a in range(size):
+        i, weight = active[a], be / terms.l2 * bend[a]
+        for b in range(size):
+            smooth = blocks.D[i, np.uintp(active[b])] - quadratic * blocks.C[i, np.uintp(active[b])]
+            full[a, b] = smooth + weight * bend[b] - drift[a] * Cy[b] - Cy[a] * drift[b]
+        full[a, a] -= be * (ratio * scale[i]) ** 2
+    free, stiffest = size - M, 0.0
+    hessian, edges = np.empty((free, free)), np.empty((M, free))
+    concavity, normal = np.empty(free), np.empty(free)
+    for a in range(free):  # Take the rows, and then the columns, along the edges.
+        row, length, normal[a] = full[M + a], scale[active[M + a]] ** 2, Cy[M + a]
+        for b in range(M):
+            edges[b, a] = -iterate.tableau[b, active[M + a]]
+            normal[a] += edges[b, a] * Cy[b]
+            length += (edges[b, a] * scale[active[b]]) ** 2
+            _add(row, edges[b, a], full[b])
+        for b in range(a + 1):
+            hessian[a, b] = row[M + b]
+        for b in range(M):
+            _add(hessian[a, : a + 1], row[b], edges[b])
+        concavity[a] = be * ratio**2 * length
+        stiffest = max(stiffest, abs(hessian[a, a]) + concavity[a])
+    stiffest /= _dot(normal, normal)
+    for a in range(free):
+        _add(hessian[a, : a + 1], stiffest * normal[a], normal)
+    return _Model(hessian, concavity, normal, edges)
+
+
+@base.jit
+def _convexify(model: _Model, last_shift: float, factor: Array, potrf: Any) -> float:
+    """Fill in the Cholesky factor, after the least shift that works. Return that shift."""
+    shift = last_shift / _SHIFT_GROWTH if last_shift > _FIRST_SHIFT else 0.0
+    triangle, size, failed = np.empty(1, np.uint8), np.empty(1, np.intc), np.empty(1, np.intc)
+    triangle[0], size[0], failed[0] = _UPPER, len(factor), 1
+    while shift < math.inf:
+        for a in range(len(factor)):
+            for b in range(a + 1):
+                factor[a, b] = model.hessian[a, b]
+            factor[a, a] += shift * model.concavity[a] + _NOISE_MARGIN * base.EPS * factor[a, a]
+        order = size.ctypes.data
+        potrf(triangle.ctypes.data, order, factor.ctypes.data, order, failed.ctypes.data)
+        if not failed[0]:
             break
-        point = descent.pencil.on_ellipsoid(vectors[0, 0])
-        optimality = subspace.optimality(point)
-        record, idle = (optimality, 0) if optimality < record else (record, idle + 1)
-        if optimality <= goal or exhausted or (idle > 2 and optimality <= _EIGENVECTOR):
-            reason = _STALLED
-            # A start that is as low is an answer too, even if the eigenvalue is repeated.
-            untouched = descent.best is start and not descent.improves(point)
-            point = start if untouched and subspace.optimality(start) <= goal else point
-        descent.offer(point, final=reason != _AT_LIMIT)
-        if reason != _AT_LIMIT:
+        shift = max(shift * _SHIFT_GROWTH, _FIRST_SHIFT)
+    return shift
+
+
+@base.jit
+def _walk(
+    model: _Model, factor: Array, iterate: _Iterate, active: Array, gradient: Array, step: Array
+) -> int:
+    """Fill in a step towards the model's minimum that stops each weight that reaches zero.
+
+    In the coordinates of the Cholesky factor a stop is one more projection, so one factorisation
+    serves any number of them. The first keeps the step tangent. Return how many there were.
+    """
+    (M, free), y, signs = model.edges.shape, iterate.y, iterate.signs
+    most = min(free, 2 + int(_WALK_WORK / free**2))
+    stops, rest, move = np.empty((most, free)), np.empty(free), np.empty(M + free)
+    moving = np.empty(M + free)
+    for a in range(M + free):
+        step[a], moving[a] = 0.0, 1.0
+    for a in range(free):
+        stops[0, a] = model.normal[a]
+        rest[a] = (-gradient[active[M + a]] - _dot(factor[a, :a], rest)) / factor[a, a]
+    for count in range(1, most):
+        stop, free_move = stops[count - 1], move[M:]
+        for a in range(free):
+            stop[a] = (stop[a] - _dot(factor[a, :a], stop)) / factor[a, a]
+        for earlier in range(2 * count - 2):  # Twice, in case the first round cancels.
+            row = stops[earlier % (count - 1)]
+            _add(stop, -_dot(row, stop) / (_dot(row, row) + _TINY), row)
+        _add(rest, -_dot(stop, rest) / (_dot(stop, stop) + _TINY), stop)
+        for a in range(free):
+            free_move[a] = rest[a]
+        for a in range(free - 1, -1, -1):
+            free_move[a] *= moving[M + a] / factor[a, a]
+            _add(free_move[:a], -free_move[a], factor[a])
+        for row_index in range(M):
+            move[row_index] = moving[row_index] * _dot(model.edges[row_index], free_move)
+        blocking, reach = 0, 1.0
+        for a in range(M + free):
+            sign, weight = signs[active[a]], y[active[a]] + step[a]
+            if sign * move[a] < 0 and sign * (weight + reach * move[a]) < 0:
+                blocking, reach = a, max(-weight / move[a], 0.0)
+        _add(step, reach, move)
+        if reach == 1:
+            return count
+        moving[blocking], step[blocking] = 0.0, -y[active[blocking]]
+        for a in range(free):
+            rest[a] *= 1 - reach
+            stops[count, a] = model.edges[blocking, a] if blocking < M else a == blocking - M
+    return most
+
+
+@base.jit
+def _search_line(
+    blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms, step: Array
+) -> float:
+    """Move by the best multiple of the step that keeps the signs, and return the gain."""
+    C, D, scale, y, signs = blocks.C, blocks.D, blocks.scale, iterate.y, iterate.signs
+    # The slope and curvature along the step of y'Cy, y'Dy, |w|_1 and |w|_2^2.
+    slope_C = slope_D = curve_C = curve_D = slope_l1 = slope_l2 = curve_l2 = 0.0
+    reach = _LONGEST_STEP
+    for a in range(len(active)):
+        i, d = active[a], step[a]
+        Cd, Dd = C[i, i] * d / 2, D[i, i] * d / 2
+        for b in range(a):
+            Cd += C[i, np.uintp(active[b])] * step[b]
+            Dd += D[i, np.uintp(active[b])] * step[b]
+        slope_C, curve_C = slope_C + 2 * d * terms.Cy[i], curve_C + 2 * d * Cd
+        slope_D, curve_D = slope_D + 2 * d * terms.Dy[i], curve_D + 2 * d * Dd
+        slope_l2, curve_l2 = slope_l2 + 2 * d * y[i] * scale[i] ** 2, curve_l2 + (d * scale[i]) ** 2
+        slope_l1 += d * scale[i] * signs[i]
+        if signs[i] * d < 0:
+            reach = min(reach, -y[i] / d)
+    # The change in cost is a sum of two ratios of quadratics, free of cancellation.
+    quadratic, penalty = terms.quadratic, terms.l1**2 / terms.l2
+    t, length, gain = min(reach, 1.0), 0.0, 0.0
+    for _ in range(_LINE_TRIALS):
+        square = 1 + t * (slope_C + t * curve_C)
+        change = t * (slope_D - quadratic * slope_C + t * (curve_D - quadratic * curve_C)) / square
+        rise = 2 * terms.l1 * slope_l1 - penalty * slope_l2 + t * (slope_l1**2 - penalty * curve_l2)
+        change += blocks.be * t * rise / (terms.l2 + t * (slope_l2 + t * curve_l2))
+        if -change > gain and square > 0.5:
+            length, gain, t = t, -change, min(2 * t, reach)
+        elif length:
             break
-    optimality = subspace.optimality(descent.best)
-    converged = optimality <= _EIGENVECTOR and reason == _STALLED
-    descent.log.close(converged, _CONVERGED if converged else reason, optimality)
-    return descent
+        else:
+            t /= 2
+    for a in range(len(active)):
+        i = active[a]
+        moved = y[i] + length * step[a]
+        y[i] = moved if signs[i] * moved > _VANISHED * abs(y[i]) else 0.0
+    return gain
 
 
-_UNBOUNDED = "Not converged: the cost falls without bound where C is singular. Add a ridge to C"
+# ---- 6. be = 0: Davidson's method ---------------------------------------------------------------
+#
+# Takes the admissible set. Returns the lowest admissible eigenvectors of D and C, with residuals
+# checked on fresh products, or rough ones to guide the search for be > 0. C may be singular.
+#
+# It keeps an orthonormal, admissible basis with its products, solves the small problem in it, and
+# extends it by the residuals. It never starts from the caller's vector, which might be another
+# eigenvector. Where the residuals shrink too slowly, it factorises D - sigma * C to precondition
+# them. Where LAPACK on the whole problem is quicker, that gives the first basis, and the last.
+
+_EIGENVECTOR = 1e-9  # The relative residual that counts as converged.
+_LAST_DIGIT = 1e-5  # A residual that promises under this share of the cost may be rounding.
+_DIRECT = 64  # LAPACK is quicker with this few free dimensions,
+_DIRECT_SHARE = 25  # or if one eigenvector in so many is wanted.
+_BLOCK_STEPS = 48  # Extensions in one iteration.
+_IDLE_ITERATIONS = 3  # After so many with no new best residual, it has stalled.
+_LEAST_SHIFT = 3.0  # The lowest eigenvalue is below 1, and often near -1, by the choice of unit.
+_SPARE_ROWS = 24  # The basis is cut back when it has 4 rows for each wanted vector and this many.
+_KEPT_ROWS = 8  # It then keeps 2 for each, and this many.
+
+_GUIDES = 6  # Rough eigenvectors for the search to blend,
+_GUIDE_BLOCK = 8  # and the most that are improved at once, for the components to come.
+_GUIDE_STEPS = 16  # The most extensions that they get.
+_SMALL = 1024  # Up to this size, products are cheap beside the search. Then guides are factorised
+_GUIDE_ERRORS = (0.05, 0.3)  # if need be, and held to the first of these errors, not the second.
+_SAMPLE = 40  # Points in the sample that gives the first guides. It takes one more
+_POINTS_PER_SAMPLE = 100  # for each so many of the problem's,
+_SAMPLE_PER_GUIDE = 6  # and this many for each wanted vector,
+_MAX_SAMPLE = 256  # up to this many beyond the constraints.
+_SAMPLE_PEAKS = 0.25  # The share of them that is taken where a generic product with D peaks.
+
+# The rate of convergence is measured over this many steps. The first is for a D that looks definite
+# and has no factor yet: it nearly always needs one, whereas kernel PCA only starts slowly.
+_RATE_STEPS = (1, 3)
+_SLOWEST_RATE = 1e-3  # In nepers for each step. It keeps the estimate finite.
+_SIGMA_GROWTH = 8.0  # While D - sigma * C is not definite, sigma moves this much further down,
+_SIGMA_TRIALS = 24  # up to so many times.
+_MAX_FACTOR = 12_000  # The largest dense factor: 1.2 GB.
+_MAX_OPERATOR_FACTOR = 2048  # For operators, each row also costs a product.
+_MAX_BANDWIDTH = 4000  # A sparse factor fills about the square of its bandwidth densely.
+_ROWS_PER_STEP = 100  # A dense factorisation costs one step for each so many rows,
+_SPARSE_STEPS = 6  # and a sparse one this many, besides its dense part.
+_STEP_WORK = (1e6, 100)  # The multiply-adds of a sparse step: fixed, and for each row.
+
+
+def _minimise_smooth(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
+    problem, subspace = ellipsoid.problem, _Subspace(ellipsoid.problem)
+    progress, stop = _Progress(problem, start, options), _Stop.UNBOUNDED
+    for points, stop in subspace.converge(ellipsoid.normals, options):
+        point, final = points[:, 0], stop is not _Stop.ITERATION_LIMIT
+        # A start that is as low is an answer too, even if the eigenvalue is repeated.
+        if final and progress.best is start and not progress.undercuts(point, start):
+            point = start if subspace.error(start) <= options.goal(_EIGENVECTOR) else point
+        progress.offer(point, final)
+    if subspace.unbounded:
+        stop = _Stop.UNBOUNDED
+    else:
+        problem.require_digits(progress.best)
+    _close_smooth(progress.log, stop, subspace.error(progress.best))
+    return progress.log
+
+
+def _lowest_components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) -> list[_Log]:
+    """Find all the eigenvectors together. The starts give only their signs.
+
+    Return none if the cost is unbounded.
+    """
+    problem, count = ellipsoid.problem, len(starts)
+    subspace = _Subspace(problem, count)
+    iterations = list(subspace.converge(ellipsoid.normals, options))
+    if subspace.unbounded:
+        return []
+    points, stop = iterations[-1] if iterations else (np.empty((3, 0, 0)), _Stop.STALLED)
+    if points.shape[1] < count:
+        raise _rank_error(problem, count, points.shape[1])
+    largest, logs = abs(problem.cost_of(points[:, 0])), []
+    for point, start in zip(points.swapaxes(0, 1), starts / problem.scale, strict=True):
+        problem.require_digits(point, largest)
+        w = point[0] * problem.scale * math.copysign(1, start @ point[1]) + 0.0
+        logs.append(_Log(w, problem.cost_of(point) * problem.unit, options))
+        _close_smooth(logs[-1], stop, subspace.error(point))
+    return logs
+
+
+def _close_smooth(log: _Log, stop: _Stop, error: float) -> None:
+    """The check on the point that is returned has the last word."""
+    if error <= _EIGENVECTOR and stop is not _Stop.UNBOUNDED:
+        stop = _Stop.STATIONARY
+    elif stop is _Stop.STATIONARY:
+        stop = _Stop.STALLED
+    log.close(stop, error)
+
+
+class _Guides(NamedTuple):
+    """Rough eigenvalues, lowest first, and their vectors as points."""
+
+    values: Array
+    points: Array
+    unbounded: bool
+
+    @property
+    def features(self) -> Array:
+        return self.points[1]
 
 
 class _Subspace:
-    """An admissible search space for the `wanted` lowest eigenvectors, with its products.
+    """A search space for the `wanted` lowest eigenvectors, with its products."""
 
-    It never starts from the user's vector, which might be another eigenvector.
-    """
-
-    def __init__(self, pencil: _Pencil, wanted: int = 1) -> None:
-        self.pencil, self.wanted = pencil, wanted
-        self.previous = self.latest = np.empty((0, 0))  # The weights of recent Ritz vectors.
-        self.basis, self.normals = np.empty((3, 0, pencil.N)), np.empty((0, pencil.N))
+    def __init__(self, problem: _Problem, wanted: int = 1) -> None:
+        self.problem, self.wanted, self.normals = problem, wanted, np.empty((0, problem.N))
+        self.store = self.basis = np.empty((3, 0, problem.N))  # The basis heads the store.
         self.projected = np.empty((3, 0, 0))  # The diagonal of C, then C and D, in the basis.
-        self.solve: Callable[[Array], Array] | None = None
-        self.errors: list[float] = []  # Of the lowest vector, since the last factorisation.
+        self.previous = self.latest = np.empty((0, 0))  # The weights of recent Ritz vectors.
+        self.shift, self.ridge, self.unbounded = _LEAST_SHIFT, 0.0, False
+        self.factoriser = _Factoriser(problem)
+        self.factor: _Solver | None = None
+        self.solve: _Solver | None = None  # The same, within the constraints.
+        self.errors: list[float] = []  # Of the slowest vector, since the last factorisation.
 
-    def constrain(self, normals: Array) -> None:
-        self.normals, self.errors = normals, []
-        if self.basis.shape[1] > 64 + 3 * self.wanted:
-            self._shrink()
+    def guides(self, normals: Array) -> _Guides:
+        """Approximate the lowest eigenvectors, well enough to tell which points matter."""
+        problem, self.wanted = self.problem, min(self.wanted, _GUIDE_BLOCK)
+        self._constrain(normals)
+        if self.basis.shape[1] < _GUIDES:
+            size = _SAMPLE + problem.N // _POINTS_PER_SAMPLE + _SAMPLE_PER_GUIDE * self.wanted
+            self._seed(min(size, _MAX_SAMPLE) + 2 * len(normals), self.wanted + _GUIDES)
+        small = problem.N <= _SMALL
+        for _ in range(_GUIDE_STEPS):
+            values, points = self._ritz(max(self.wanted, _GUIDES))
+            if not len(values):
+                y = _project(problem.probe[0], normals)
+                point = problem.on_ellipsoid(y)
+                return _Guides(np.array([point[0] @ point[2]]), point[:, None], self.unbounded)
+            residuals = self._residuals(points[:, : self.wanted])[0]
+            scale = max(problem.be, min(abs(values[0]), problem.typical_cost - values[0]))
+            goal, distance = (
+                _GUIDE_ERRORS[not small] * scale,
+                norm(residuals[0]) / norm(points[1, 0]),
+            )
+            if distance <= goal:
+                break
+            if (small or self.factoriser.is_sparse) and self._is_slow(distance / goal, values[0]):
+                self._factorise(values[0], distance)
+            if not self._expand(residuals, points[:, : self.wanted], values[0]):
+                break
+        return _Guides(values[:_GUIDES], points[:, :_GUIDES], False)
+
+    def converge(self, normals: Array, options: _Options) -> Iterator[tuple[Array, _Stop]]:
+        """After each iteration yield the eigenvectors, and why the run would stop there."""
+        problem, goal = self.problem, options.goal(_EIGENVECTOR)
+        self._constrain(normals)
+        free = problem.N - len(normals)
+        many = _DIRECT_SHARE * self.wanted >= free and self.factoriser.fits_densely
+        self._seed(problem.N if free <= _DIRECT or many else 0, self.wanted)
+        record, idle = math.inf, 0
+        for _ in range(options.Nit):
+            Y, exhausted = self._refine(goal / 2, min(options.Nit_inner, _BLOCK_STEPS))
+            if not len(Y):
+                return
+            points = problem.multiply(Y)
+            points = np.linalg.inv(np.linalg.cholesky(points[0] @ points[1].T)) @ points
+            error = self._checked_error(points)
+            record, idle = (error, 0) if error < record else (record, idle + 1)
+            if error <= goal or exhausted or (idle >= _IDLE_ITERATIONS and error <= _EIGENVECTOR):
+                yield points, _Stop.STATIONARY if error <= goal else _Stop.STALLED
+                return
+            yield points, _Stop.ITERATION_LIMIT
+
+    def error(self, point: Array) -> float:
+        return self._checked_error(point[:, None])
+
+    def _checked_error(self, points: Array) -> float:
+        """Return the worst relative residual, or less if it promises no gain beyond rounding.
+
+        Where D - sigma * C is singular, its solver magnifies rounding, and residuals have a floor.
+        """
+        residuals, errors = self._residuals(points, generous=True)
+        if self.solve and errors.max() > _EIGENVECTOR:
+            sizes = np.abs(np.einsum("ij,ij->i", points[0], points[2]))
+            # The solver is for the lowest eigenvalue, and understates gains on smaller ones.
+            gains = np.abs(np.einsum("ij,ij->i", residuals, self.solve(residuals)))
+            gains *= np.maximum(sizes[0] / sizes, 1)
+            rounding = self.problem.precision.product_noise(self.shift) * _lengths(points[0]) ** 2
+            errors = np.fmin(
+                errors, gains / np.minimum(rounding, _LAST_DIGIT * sizes) * _EIGENVECTOR
+            )
+        return errors.max()
+
+    def _refine(self, goal: float, steps: int) -> tuple[Array, bool]:
+        """Expand until the wanted vectors reach the goal. Also say if no expansion is left."""
+        for step in range(steps + 1):
+            values, points = self._ritz(self.wanted)
+            residuals, errors = self._residuals(points)
+            open_ = np.flatnonzero(errors > goal)
+            if step == steps or not len(open_):
+                break
+            if self._is_slow(errors.max() / goal, values[0]):
+                if self._checked_error(points) <= _EIGENVECTOR:
+                    return points[0], True
+                self._factorise(values[0], norm(residuals[0]) / norm(points[1, 0]))
+            if not self._expand(residuals[open_], points[:, open_], values[0]):
+                return points[0], True
+        return points[0], False
+
+    def _residuals(self, points: Array, generous: bool = False) -> tuple[Array, Array]:
+        """Return the projected residuals, and their sizes beside the terms and their rounding.
+
+        That is the usual rounding, to aim for, or if `generous` a bound on it, to judge by.
+        """
+        precision, (Y, CY, DY) = self.problem.precision, points
+        DY = DY + self.ridge * Y
+        values = np.einsum("ij,ij->i", Y, DY)
+        residuals, along = DY - values[:, None] * CY, CY
+        if len(self.normals):
+            residuals, along = _project(np.array([residuals, CY]), self.normals)
+        # Rounding in the eigenvalue leaves a multiple of Cy, which is large if the weights cancel.
+        share = np.einsum("ij,ij->i", residuals, along) / np.einsum("ij,ij->i", along, along)
+        length_Y, length_CY, length_DY, length = _lengths(
+            np.array([Y, CY, DY, residuals - share[:, None] * along])
+        )
+        terms = length_DY + np.abs(values) * length_CY
+        rounding = (precision.size_D + self.shift) * length_Y
+        rounding += precision.size_C * abs(values) * np.sqrt(self.problem.magnitude(Y))
+        rounding *= _STORED_ROUNDINGS * precision.products
+        if generous:
+            rounding += precision.product_noise(self.shift) * length_Y
+        return residuals, length / (terms + rounding / _EIGENVECTOR)
+
+    def _constrain(self, normals: Array) -> None:
+        self.normals, self.errors, self.shift = normals, [], _LEAST_SHIFT
+        self.solve = self.factor and _within(self.factor, normals)
         if self.basis.size:
             self._combine(_complement(normals @ self.basis[0].T))
 
-    def approximate(self, be: float) -> tuple[Array, Array]:
-        """Return the lowest eigenvalues and vectors, well enough to tell which points matter."""
-        self._seed(rough=True)
-        # On large input, products are dear and a dense factor would outweigh a sparse solution.
-        pencil, small = self.pencil, self.pencil.N <= 1024
-        accuracy, may_factor = 0.05 if small else 0.3, small or pencil.factoriser.is_sparse
-        for _ in range(16):
-            values, vectors = self._ritz(self.wanted + 2)
-            if not len(values):
-                break
-            residuals = self._residuals(vectors[:, : self.wanted])[0]
-            goal = accuracy * max(be, min(abs(values[0]), pencil.typical - values[0]))
-            if norm(residuals[0]) <= goal * norm(vectors[1, 0]):
-                break
-            if not self._expand(residuals, vectors[:, : self.wanted], values[0], goal * may_factor):
-                break
-        return values, vectors
+    def _seed(self, size: int, count: int) -> None:
+        """Add `count` eigenvectors of a sample of `size` points, or else generic vectors.
 
-    def refine(self, goal: float, steps: int) -> tuple[Array, bool]:
-        """Expand until the lowest vector reaches `goal`. Also say if no expansion is left."""
-        self._seed(rough=False)
-        for step in range(steps + 1):
-            values, vectors = self._ritz(self.wanted)
-            residuals, errors = self._residuals(vectors)
-            if step == steps or not len(values) or errors[0] <= goal:
-                break
-            open_, distance = errors > goal, norm(residuals[0]) / norm(vectors[1, 0])
-            aim = distance * goal / errors[0]
-            if not self._expand(residuals[open_], vectors[:, open_], values[0], aim):
-                return vectors, True
-        return vectors, False
+        A kernel's eigenvectors are close to those of a sample, which cost no full product.
+        """
+        problem = self.problem
+        if size:
+            index = _shortlist(problem, problem.probe[2:], size, _SAMPLE_PEAKS)
+            stack = np.array([np.diag(problem.diagonals[0, index]), *problem.blocks(index, index)])
+            if len(self.normals):
+                Z = _complement(self.normals.take(index, axis=1))
+                vectors = self._lowest(Z @ stack @ Z.T, count)[1] @ Z
+            else:
+                vectors = self._lowest(stack, count)[1]
+            rows = _embed(_basis(_unit_rows(vectors)), index, problem.N)
+            self._append(_basis(rows, self.basis[0]) if self.basis.size else rows)
+            if size >= problem.N:
+                return
+        if not self.basis.size and not self.unbounded:
+            self._extend(base.generic_vectors(count, problem.N, seed=1))
 
-    def optimality(self, point: Array) -> float:
-        return self._residuals(point[:, None])[1][0]
+    def _is_slow(self, excess: float, value: float) -> bool:
+        """Whether shrinking the error by `excess` at the recent rate costs more than a factor."""
+        self.errors.append(excess)
+        steps = _RATE_STEPS[bool(value < 0 or self.solve)]
+        if len(self.errors) < steps + 2:
+            return False
+        rate = math.log(min(self.errors[:-steps]) / min(self.errors)) / steps
+        return math.log(excess) > self.factoriser.cost * max(rate, _SLOWEST_RATE)
 
-    def _residuals(self, vectors: Array) -> tuple[Array, Array]:
-        """Return the projected residuals, and their sizes relative to the terms and to rounding."""
-        pencil, (Y, CY, DY) = self.pencil, vectors
-        DY = DY + pencil.ridge * Y
-        values = (Y * DY).sum(axis=1)
-        residuals = DY - values[:, None] * CY
-        residuals -= residuals @ self.normals.T @ self.normals
-        length_Y, length_CY, length_DY = norm(vectors, axis=2)
-        # Rounding in the eigenvalue alone leaves a residual of this size.
-        size = pencil.size_D + (2 + np.abs(values)) * pencil.size_C
-        rounding = 32 * _EPS * size * pencil.size_C * length_Y**2 * length_CY
-        terms = length_DY + np.abs(values) * length_CY
-        return residuals, norm(residuals, axis=1) / (terms + rounding / _EIGENVECTOR)
+    def _factorise(self, value: float, distance: Any) -> None:
+        """The lowest eigenvalue is below `value`, and probably within `distance` of it."""
+        # The first factor keeps well clear of failing, and suits a definite D.
+        distance = max(distance, self.problem.precision.ridge(self.shift))
+        distance = distance if self.solve else abs(value) or distance
+        self.errors = []
+        for sigma in value - distance * _SIGMA_GROWTH ** np.arange(_SIGMA_TRIALS):
+            ridge = self.problem.precision.ridge(max(self.shift, abs(sigma)))
+            if solve := self.factoriser.solver(sigma, ridge):
+                self.factor, self.solve = solve, _within(solve, self.normals)
+                return
 
-    def _seed(self, rough: bool) -> None:
-        pencil, normals = self.pencil, self.normals
-        if self.basis.size:
-            return
-        if pencil.N - len(normals) <= 64:
-            self._append(_complement(normals))
-        elif rough:
-            # A kernel's eigenvectors are close to those of a sample, which cost no full product.
-            size = min(40 + pencil.N // 100, 256) + 6 * (self.wanted + len(normals))
-            index = _shortlist(pencil, pencil.probe[2:], size, 0.25)
-            Z = _complement(normals.take(index, axis=1))
-            blocks, gram = Z @ pencil.blocks(index, index) @ Z.T, Z * pencil.share_C[index] @ Z.T
-            vectors = pencil.lowest(blocks, gram, 2 * self.wanted + 1)[1] @ Z
-            self._append(_embed(_basis(_unit_rows(vectors)), index, pencil.N))
-        if not self.basis.size:
-            self._extend(base.generic_vectors(self.wanted, pencil.N, seed=1))
-
-    def _expand(self, residuals: Array, vectors: Array, value: float, goal: float) -> bool:
-        """`goal` is for the distance to an eigenvalue. With a goal of 0, never factorise."""
-        pencil, error = self.pencil, float(norm(residuals[0]) / norm(vectors[1, 0]))
-        if self.basis.shape[1] > 6 * self.wanted + 24:
+    def _expand(self, residuals: Array, points: Array, value: float) -> bool:
+        if self.basis.shape[1] > 4 * self.wanted + _SPARE_ROWS:
             self._shrink()
-        self.errors.append(error)
-        if goal and self._is_slow(goal):
-            # A dense factorisation is dear, so the first keeps well clear of failing.
-            cautious = not self.solve and not pencil.factoriser.is_sparse
-            self.solve = pencil.preconditioner(value, max(error, abs(value) * cautious))
-            self.errors = []
         if self.solve:
-            # Precondition within the constraints, or the step would be lost to the projection.
-            solved = self.solve(np.vstack([residuals, self.normals]))
-            residuals, pulls = solved[: len(residuals)], solved[len(residuals) :]
-            residuals -= residuals @ self.normals.T @ np.linalg.pinv(pulls @ self.normals.T) @ pulls
-        elif value < 0 and not pencil.factoriser.is_sparse:
+            residuals = self.solve(residuals)
+        elif value < 0 and not self.factoriser.is_sparse:
             # Kernel PCA ends with w = a * Cw + b. The misfit is its residual, preconditioned free.
-            pair = vectors[0] * pencil.scale, vectors[1] / pencil.scale
-            w, Cw = (V - V.mean(axis=1, keepdims=True) for V in pair)
-            misfits = w - (w * _unit_rows(Cw)).sum(axis=1, keepdims=True) * _unit_rows(Cw)
-            residuals = np.vstack([residuals, misfits / pencil.scale])
+            scale = self.problem.scale
+            pair = np.array([points[0] * scale, points[1] / scale])
+            w, Cw = pair - pair.sum(axis=2, keepdims=True) / len(scale)
+            a = np.einsum("ij,ij->i", w, Cw) / np.einsum("ij,ij->i", Cw, Cw)
+            residuals = np.concatenate([residuals, (w - a[:, None] * Cw) / scale])
         return self._extend(residuals)
 
     def _shrink(self) -> None:
         # Keeping the previous vectors too preserves the pace of conjugate gradients.
         size = self.basis.shape[1]
         previous = np.pad(self.previous, ((0, 0), (0, size)))[:, :size]
-        self._ritz(2 * self.wanted + 8)
-        self._combine(_basis(_unit_rows(np.vstack([self.latest, previous]))))
-
-    def _is_slow(self, goal: float) -> bool:
-        """Whether reaching the goal at the recent rate would cost more than a factorisation."""
-        if len(self.errors) < 5:
-            return False
-        rate = math.log(min(self.errors[:-3]) / min(self.errors)) / 3
-        return math.log(self.errors[-1] / goal) > self.pencil.factoriser.cost * max(rate, 1e-3)
+        kept = self._lowest(self.projected, 2 * self.wanted + _KEPT_ROWS)[1]
+        self._combine(_basis(_unit_rows(np.vstack([kept, previous]))))
+        self.latest = self.latest[:0]
 
     def _extend(self, vectors: Array) -> bool:
-        rows = np.vstack([self.normals, self.basis[0], _unit_rows(vectors)])
-        old = len(rows) - len(vectors)
-        new = rows[old : _orthonormalise(rows, old, np.ones(self.pencil.N), _DEPENDENT)]
-        self._append(new)
-        return len(new) > 0
+        rows = _basis(_unit_rows(vectors), self.normals, self.basis[0])
+        self._append(rows)
+        return len(rows) > 0
 
     def _append(self, rows: Array) -> None:
-        points = self.pencil.multiply(rows)
-        self.basis = np.concatenate([self.basis, points], axis=1)
-        points[0] *= self.pencil.share_C
+        points, old = self.problem.multiply(rows), self.basis.shape[1]
+        if old + len(rows) > self.store.shape[1]:
+            self.store = np.empty((3, 2 * (old + len(rows)) + _SPARE_ROWS, self.problem.N))
+            self.store[:, :old] = self.basis
+        self.basis = self.store[:, : old + len(rows)]
+        self.basis[:, old:] = points
+        points[0] *= self.problem.diagonals[0]
         self.projected = _bordered(self.projected, points @ self.basis[0].T)
 
     def _combine(self, weights: Array) -> None:
-        self.basis, self.projected = weights @ self.basis, weights @ self.projected @ weights.T
+        self.store[:, : len(weights)] = weights @ self.basis
+        self.basis = self.store[:, : len(weights)]
+        self.projected = weights @ self.projected @ weights.T
 
     def _ritz(self, count: int) -> tuple[Array, Array]:
         self.previous = self.latest[: self.wanted]
-        values, self.latest = self.pencil.lowest(self.projected[1:], self.projected[0], count)
+        values, self.latest = self._lowest(self.projected, count)
         return values, self.latest @ self.basis
 
+    def _lowest(self, stack: Array, count: int) -> tuple[Array, Array]:
+        """Return the lowest eigenvalues and vectors, from a stack like `projected`.
 
-def _shortlist(pencil: _Pencil, features: Array, size: int, share: float) -> Array:
+        It solves the inverse problem, of C against D + shift * C, so that C may be singular.
+        Vectors whose C-norm is noise are left out, and all are if the cost is unbounded.
+        """
+        precision = self.problem.precision
+        gram, C, D = (stack + stack.swapaxes(1, 2)) / 2  # Whitening would magnify any asymmetry.
+        noise = _NOISE_MARGIN * precision.entries * precision.size_C
+        is_clear = _cholesky(C, -max(noise, precision.stored * precision.size_C)) is not None
+        axes = np.eye(len(C))
+        if not is_clear:
+            self.problem.check_precision(C, gram)
+            # On C's own axes, largest first, whitening keeps its null space's rounding to itself.
+            axes = np.linalg.eigh(C)[1].T[::-1].copy()
+            C, D = ((A + A.T) / 2 for A in (axes @ C @ axes.T, axes @ D @ axes.T))
+        # The ridge biases the vectors, and needs its margin only where C is close to singular.
+        share = 1 / _NOISE_MARGIN if is_clear else 1.0
+        # Twice the shift that is just enough keeps the factor clear of being singular.
+        while _cholesky(D + self.shift / 2 * C, share * precision.ridge(self.shift) / 2) is None:
+            self.shift *= 2
+        self.unbounded = self.shift > precision.largest_shift
+        if self.unbounded or not len(C):
+            return np.empty(0), C[:0]
+        self.ridge = share * precision.ridge(self.shift)
+        factor = _cholesky(D + self.shift * C, self.ridge)
+        inverses, vectors = _eigh(C, factor)
+        vectors = vectors @ axes
+        sound = np.flatnonzero(inverses > noise * (vectors @ gram * vectors).sum(axis=1))
+        sound = sound[::-1][:count]
+        return 1 / inverses[sound] - self.shift, vectors[sound] / np.sqrt(inverses[sound, None])
+
+
+def _within(solve: _Solver, normals: Array) -> _Solver:
+    """Make a solver respect the constraints. Projecting afterwards would lose most of its step."""
+    if not len(normals):
+        return solve
+    pulls = solve(normals)
+    pulls = np.linalg.pinv(pulls @ normals.T, hermitian=True) @ pulls
+
+    def constrained(X: Array) -> Array:
+        solved = solve(X)
+        return solved - solved @ normals.T @ pulls
+
+    return constrained
+
+
+class _Factoriser:
+    """Makes solvers for D - sigma * C + ridge * I, where the kinds of C and D allow it."""
+
+    def __init__(self, problem: _Problem) -> None:
+        self.problem = problem
+        self.is_sparse = isinstance(problem.C, base.Sparse) and isinstance(problem.D, base.Sparse)
+        self.fits_densely = (
+            _MAX_FACTOR if problem.is_stored else _MAX_OPERATOR_FACTOR
+        ) >= problem.N
+
+    @cached_property
+    def cost(self) -> float:
+        """About how many of Davidson's steps a factorisation is worth: inf if out of reach."""
+        N = self.problem.N
+        if not self.is_sparse:
+            return 3 + N / _ROWS_PER_STEP if self.fits_densely else math.inf
+        pattern = abs(self._sparse[0]) + abs(self._sparse[1])
+        place = np.argsort(reverse_cuthill_mckee(pattern, symmetric_mode=True))
+        rows = np.repeat(place, np.diff(pattern.indptr))
+        width = float(np.abs(rows - place[pattern.indices]).max(initial=0))
+        steps = _SPARSE_STEPS + 2 * width**3 / (_STEP_WORK[0] + _STEP_WORK[1] * N)
+        return steps if width <= _MAX_BANDWIDTH else math.inf
+
+    def solver(self, sigma: float, ridge: float) -> _Solver | None:
+        """Return a function that solves for each row, or None if the matrix is not definite."""
+        problem, scale = self.problem, self.problem.scale
+        # The caller's units save two passes over the matrices.
+        factorise = self._sparse_solver if self.is_sparse else self._dense_solver
+        solve = factorise(sigma * problem.unit, ridge * problem.unit / scale**2)
+        return solve and (lambda Y: solve(Y / scale) * (problem.unit / scale))
+
+    def _dense_solver(self, sigma: float, ridges: Array) -> _Solver | None:
+        problem = self.problem
+        shifted = problem.C.rows(slice(None)) * -sigma
+        if not problem.cost:
+            shifted += problem.D.rows(slice(None))
+        shifted.flat[:: problem.N + 1] += ridges
+        factor, failed = lapack.dpotrf(shifted.T, lower=1, clean=0, overwrite_a=1)
+        triangle = partial(blas.dtrsv, factor, lower=1)
+
+        def solve(X: Array) -> Array:
+            if len(X) > 2:  # For fewer, LAPACK's routine is slower than a loop.
+                return lapack.dpotrs(factor, X.T, lower=1)[0].T
+            return np.array([triangle(triangle(x), trans=1) for x in X])
+
+        return None if failed else solve
+
+    def _sparse_solver(self, sigma: float, ridges: Array) -> _Solver | None:
+        C, D = self._sparse
+        shifted = (D - sigma * C + scipy.sparse.diags(ridges)).T.tocsc()
+        try:  # With no pivoting it is a Cholesky factorisation, and U shows the inertia.
+            lu = splu(shifted, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
+        except RuntimeError:
+            return None
+        definite = np.array_equal(lu.perm_r, lu.perm_c) and lu.U.diagonal().min() > 0
+        return (lambda X: lu.solve(X.T).T) if definite else None
+
+    @cached_property
+    def _sparse(self) -> list[Any]:
+        pair = self.problem.C, self.problem.D
+        return [scipy.sparse.csr_matrix(M.A if M.is_symmetric else (M.A + M.A.T) / 2) for M in pair]
+
+
+def _shortlist(problem: _Problem, features: Array, size: int, share: float) -> Array:
     """Return about `size` points: a `share` where the features peak, the rest from all over."""
-    if size >= pencil.N:
-        return np.arange(pencil.N)
-    heights = np.abs(features) / np.sqrt(np.maximum(pencil.share_C, 1e-300))
-    peaks = [_largest(height, int(share * size / len(heights)) + 1) for height in heights]
-    # Golden-ratio steps are even, and do not resonate with periodic data.
-    spread = np.arange(int((1 - share) * size)) * 0.6180339887498949 % 1 * pencil.N
-    return np.unique(np.concatenate([*peaks, spread.astype(np.intp)]))
+    if size >= problem.N:
+        return np.arange(problem.N)
+    heights = np.abs(features) / np.sqrt(np.maximum(problem.diagonals[0], _TINY))
+    wanted = np.zeros(problem.N, bool)
+    wanted[(np.arange(int((1 - share) * size)) * _GOLDEN % 1 * problem.N).astype(np.intp)] = True
+    for height in heights:
+        wanted[_largest(np.where(wanted, -1, height), int(share * size / len(heights)) + 1)] = True
+    return np.flatnonzero(wanted)
 
 
-# ---- The log ------------------------------------------------------------------------------------
+# ---- 7. A user's cost: quasi-Newton -------------------------------------------------------------
+#
+# Takes an admissible start, and a cost that is known only through its value and gradient. Returns
+# a checked stationary point. If the cost has kinks at zero, the point has exact zeros.
+#
+# The cost of y / sqrt(y'Cy) is free of scale, so only the linear constraints are left. On that,
+# limited-memory BFGS starts from the metric C + ridge * I, with the ridge fitted to the curvature
+# that the steps have shown. If steps that change signs keep falling short, two gradients a hair to
+# either side of zero show whether there are kinks. If so, the active-set descent of section 5 takes
+# over, with a BFGS model in place of Newton's, from that point and from a few sparse ones.
+
+_QUASI_STEPS = 50  # Steps in one iteration.
+_MEMORY = 100  # Pairs of steps and changes in the gradient. Calls are dearer than memory.
+_LEAST_CURVATURE = 1e-10  # A pair is used if the cosine of its angle is above this.
+_GRADIENT_FLOOR = 0.01  # Of the first gradient: the scale for costs whose whole gradient vanishes.
+_LAST_GAIN = 100.0  # A run ends once the model promises under this times the goal squared.
+_ARMIJO = 1e-4  # A step must gain this share of what its slope promised,
+_WOLFE = 0.9  # and is stretched while the slope keeps this share,
+_STRETCH = 4.0  # by this factor.
+_LEAST_SHRINK = 0.1  # A step that is too long shrinks to between this and a half.
+_QUASI_TRIALS = 40  # The most evaluations in a line search.
+_NUDGE = 0.01  # A stationary start may be a saddle, so it is moved by this share.
+
+_LEAST_RIDGE = 1e-9  # Keeps a singular C's metric definite, and its null space out of the steps.
+_FIRST_FIT = 4  # The ridge is fitted after this many steps, and whenever their number has doubled.
+_REFACTOR = 10.0  # C is factorised again if that changes the ridge by this factor.
+_FACTOR_STEPS = 500  # The most products that a factor of C may cost.
+
+_HAIR = 1e-100  # Changes no sum, and its square is still a number.
+_SHORT_STEPS = 2  # So many steps that fell short across a zero prompt the test for kinks.
+_KINK = 1e-9  # A jump of this share of the gradient is a kink.
+_KINK_SHARE = 0.01  # Slopes must also be small beside the kinks: by 1e-4 of them, to converge.
+_FIRST_SUPPORT = 64  # Dense points are cut down to so many weights, to keep the model small.
+_ROUGH_KINKED = 1e-3  # The optimality at which their descents are ranked.
+_KINKED_RIDGE = 1e-6  # Keeps the model definite where C is singular, until steps show better.
+_DAMPING = 0.2  # Powell's: a step may flatten the model to this share of its curvature.
+_RESTARTS = 12  # Sparse starts, for each unit of effort.
+_SCREENED = 512  # Single points that are evaluated to choose them.
+
+
+def _minimise_quasi_newton(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
+    problem, cost = ellipsoid.problem, _BlackBox(ellipsoid, start[0], options)
+    log = _Log(start[0] * problem.scale, cost.start.E, options)
+
+    def record(site: _Site) -> None:
+        if site is not cost.start and log.costs[-1] + cost.rounding(site) >= site.E:
+            log.add(site.y * problem.scale + 0.0, site.E, partial(cost.rounding, site))
+
+    best = _descend_smooth(cost, cost.start, record)
+    if cost.has_kinks:
+        best = _search_kinked(cost, best.site)
+    else:
+        # Nothing is known of a smooth cost's other minima, so only a raised effort looks for them.
+        for y in base.generic_vectors(max(round(options.effort) - 1, 0), problem.N, seed=3):
+            if math.inf > (site := cost.at(_project(y, cost.normals))).E:
+                rival = _descend_smooth(cost, site, lambda _: None)
+                best = rival if best.site.E - cost.rounding(best.site) > rival.site.E else best
+    record(best.site)
+    log.close(_Stop.STATIONARY if best.optimality <= _STATIONARY else best.stop, best.optimality)
+    return log
+
+
+class _Site(NamedTuple):
+    """A point on the ellipsoid, with the user's cost and gradient there, in scaled units."""
+
+    y: Array
+    Cy: Array
+    E: float
+    G: Array
+
+    def slopes(self, G: Array | None = None) -> Array:
+        """The gradient of the cost of y / sqrt(y'Cy), from the site's own G or one beside it."""
+        return (self.G if G is None else G) - (self.y @ self.G) * self.Cy
+
+
+class _Ending(NamedTuple):
+    site: _Site
+    optimality: float
+    stop: _Stop
+
+
+class _BlackBox:
+    """The user's cost on the ellipsoid."""
+
+    def __init__(self, ellipsoid: _Ellipsoid, start: Array, options: _Options) -> None:
+        self.problem, self.normals, self.options = ellipsoid.problem, ellipsoid.normals, options
+        self.start, self.has_kinks = self.at(start), False
+        _require_finite_start(self.start.E)
+        self.floor = _GRADIENT_FLOOR * norm(self.start.G) or 1.0
+        self.goal, self.steps = options.goal(_STATIONARY), min(_QUASI_STEPS, options.Nit_inner)
+
+    def at(self, y: Array) -> _Site:
+        y, Cy, _ = self.problem.on_ellipsoid(y)
+        return _Site(y, Cy, *self.evaluate(y))
+
+    def evaluate(self, y: Array) -> tuple[float, Array]:
+        assert self.problem.cost
+        if not np.isfinite(y).all():  # y'Cy was not positive.
+            return math.inf, np.zeros(len(y))
+        E, G = self.problem.cost(y * self.problem.scale)
+        return E, G * self.problem.scale
+
+    def sides(self, y: Array, zeros: Array) -> list[Array]:
+        """Return the gradients a hair above and below zero, on the marked weights."""
+        return [self.evaluate(np.where(zeros, hair, y))[1] for hair in (_HAIR, -_HAIR)]
+
+    def test_for_kinks(self, site: _Site) -> None:
+        sizes = np.abs(site.y)
+        above, below = self.sides(site.y, sizes < sizes.max())
+        jump = (above - below).max() if above.any() and below.any() else 0.0
+        self.has_kinks = jump > _KINK * np.abs(site.G).max()
+
+    def rounding(self, site: _Site) -> float:
+        return self.problem.rounding_at(
+            site.y * self.problem.scale, site.E, site.G / self.problem.scale
+        )
+
+    def optimality(self, site: _Site, slopes: Array) -> float:
+        return float(norm(slopes) / max(norm(site.G), self.floor))
+
+    def search_line(
+        self, site: _Site, step: Array, slope: Any, reach: float
+    ) -> tuple[_Site | None, float]:
+        """Return a lower site along the step, if one is found, and the step length."""
+        rounding = self.rounding(site)
+        best, length, t, shrunk = None, 0.0, min(reach, 1.0), False
+        for _ in range(min(_QUASI_TRIALS, self.options.Nit_inner)):
+            y = site.y + t * step
+            trial = self.at(y * (np.abs(y) > _VANISHED * np.abs(site.y)))
+            rise, end_slope = trial.E - site.E, trial.slopes() @ step * (trial.Cy @ site.y)
+            # Near a minimum the cost is lost in its rounding, but the slope still tells.
+            if rise <= _ARMIJO * t * slope or (rise <= rounding and abs(end_slope) < -slope):
+                if best and best.E + rounding < trial.E:
+                    break
+                best, length = trial, t
+                if shrunk or t >= reach or end_slope > _WOLFE * slope:
+                    break
+                t = min(_STRETCH * t, reach)
+            elif best:
+                break
+            else:  # Go to the minimum of the parabola. At an infinite cost that is t = 0.
+                t, shrunk = (
+                    t * min(max(t * slope / (t * slope - rise) / 2, _LEAST_SHRINK), 0.5),
+                    True,
+                )
+        return best, length
+
+
+def _descend_smooth(cost: _BlackBox, site: _Site, record: Callable[[_Site], None]) -> _Ending:
+    """Run limited-memory BFGS, and `record` each iteration. It stops early if it finds kinks."""
+    site, model, short_steps = _off_any_saddle(cost, site), _InverseModel(cost), 0
+    slopes = _project(site.slopes(), cost.normals)
+    for taken in itertools.count():
+        optimality, step = cost.optimality(site, slopes), model.step(site, slopes)
+        scale = max(abs(site.y @ site.G), cost.goal * cost.floor * norm(site.y))
+        if optimality <= cost.goal and not -slopes @ step > _LAST_GAIN * cost.goal**2 * scale:
+            return _Ending(site, optimality, _Stop.STATIONARY)
+        if cost.has_kinks or taken == cost.steps * cost.options.Nit:
+            break
+        if not taken % cost.steps:
+            record(site)
+        new, length = cost.search_line(site, step, slopes @ step, _LONGEST_STEP)
+        is_stuck = not new and not model.pairs
+        fell_short = length < 1 and (not new or (new.y * site.y <= 0).any())
+        short_steps += bool(fell_short)
+        if is_stuck or (fell_short and short_steps == _SHORT_STEPS):
+            cost.test_for_kinks(site)
+        if is_stuck:
+            return _Ending(site, optimality, _Stop.STALLED)
+        if new:
+            new_slopes = _project(new.slopes(), cost.normals)
+            model.learn(new.y - site.y, new.Cy - site.Cy, new_slopes - slopes)
+            site, slopes = new, new_slopes
+        else:
+            model.pairs.clear()
+    return _Ending(site, optimality, _Stop.ITERATION_LIMIT)
+
+
+def _off_any_saddle(cost: _BlackBox, site: _Site) -> _Site:
+    """Return the site, or one beside it if it is stationary already."""
+    if cost.optimality(site, _project(site.slopes(), cost.normals)) > cost.goal:
+        return site
+    cost.test_for_kinks(site)
+    nudge = _project(base.generic_vectors(1, len(site.y))[0], cost.normals)
+    if cost.has_kinks or len(cost.normals) + 1 == len(site.y):
+        return site
+    size = math.copysign(_NUDGE * norm(site.y) / norm(nudge), site.y @ nudge)
+    return nudged if math.inf > (nudged := cost.at(site.y + size * nudge)).E else site
+
+
+class _Pair(NamedTuple):
+    step: Array
+    C_step: Array
+    change: Array  # In the slopes.
+    curvature: Any
+
+
+class _InverseModel:
+    """The inverse Hessian of limited-memory BFGS."""
+
+    def __init__(self, cost: _BlackBox) -> None:
+        self.normals, self.factoriser = cost.normals, _Factoriser(cost.problem)
+        self.pairs: deque[_Pair] = deque(maxlen=_MEMORY)
+        self.learnt = 0
+        self.solve: _Solver = lambda X: _project(X, cost.normals)
+        self._factorise(_LEAST_RIDGE)
+
+    def step(self, site: _Site, slopes: Array) -> Array:
+        step, weights = -slopes, []
+        for pair in reversed(self.pairs):
+            weights.append(pair.step @ step / pair.curvature)
+            step -= weights[-1] * pair.change
+        if self.pairs:
+            last = self.pairs[-1]
+            step, solved = self.solve(np.array([step, last.change]))
+            step *= last.curvature / (last.change @ solved)
+        else:  # Nothing is known of the curvature, so go half way round to the far side.
+            step = self.solve(step[None])[0]
+            step /= math.sqrt(max(-slopes @ step, _TINY))
+        for pair, weight in zip(self.pairs, reversed(weights), strict=True):
+            step += (weight - pair.change @ step / pair.curvature) * pair.step
+        return _project(step - (site.Cy @ step) * site.y, self.normals)
+
+    def learn(self, step: Array, C_step: Array, change: Array) -> None:
+        if (curvature := step @ change) > _LEAST_CURVATURE * norm(step) * norm(change):
+            self.pairs.append(_Pair(step, _project(C_step, self.normals), change, curvature))
+        self.learnt += 1
+        if self.pairs and self.learnt >= _FIRST_FIT and self.learnt.bit_count() == 1:
+            ridge = self._fitted_ridge()
+            if not self.ridge / _REFACTOR < ridge < self.ridge * _REFACTOR:
+                self._factorise(ridge)
+
+    def _fitted_ridge(self) -> float:
+        """Fit each change as a * C step + b * step, and return the median of b / a."""
+        ridges = []
+        for step, C_step, change, _ in list(self.pairs)[len(self.pairs) // 2 :]:
+            a, b = np.linalg.lstsq(np.array([C_step, step]).T, change, rcond=None)[0]
+            ridges.append(b / a if a > 0 else 1 / _LEAST_RIDGE)
+        return min(max(float(np.median(ridges)), _LEAST_RIDGE), 1 / _LEAST_RIDGE)
+
+    def _factorise(self, ridge: float) -> None:
+        self.ridge = ridge
+        for _ in range(_SIGMA_TRIALS if self.factoriser.cost <= _FACTOR_STEPS else 0):
+            if solve := self.factoriser.solver(-1.0, ridge):
+                self.solve = _within(solve, self.normals)
+                return
+            if (ridge := ridge * _SIGMA_GROWTH) > 1:
+                raise _not_definite(self.factoriser.problem.D, "w'Cw is negative for some w")
+
+
+def _search_kinked(cost: _BlackBox, site: _Site) -> _Ending:
+    """Descend roughly from several sparse starts, and then all the way from the best."""
+    origin = _first_basis(cost.normals, np.ones(cost.problem.N))
+    starts = [_keep_largest(site.y, _FIRST_SUPPORT)]
+    if 2 * np.count_nonzero(cost.start.y) <= cost.problem.N:
+        starts.append(cost.start.y)
+    if restarts := round(_RESTARTS * cost.options.effort):
+        starts += _sparse_starts(cost, site, restarts)
+    rough = [_KinkedDescent(cost, origin, y).run(_ROUGH_KINKED).site for y in starts]
+    best = min([*rough, site], key=lambda found: found.E)
+    return _KinkedDescent(cost, origin, best.y).run(cost.goal)
+
+
+def _keep_largest(values: Array, count: int) -> Array:
+    index = _largest(np.abs(values), count)
+    return _embed(values[index], index, len(values))
+
+
+def _sparse_starts(cost: _BlackBox, site: _Site, count: int) -> list[Array]:
+    """Return the cheapest single points, and a few of the points where the site's Cy peaks."""
+    N = cost.problem.N
+    screened = _shortlist(cost.problem, site.Cy[None], _SCREENED, 0.5)
+    singles = [_embed(np.copysign(1, site.Cy[j : j + 1]), j[None], N) for j in screened]
+    sites = (cost.at(_project(y, cost.normals)) for y in singles)
+    order = np.argsort([found.E for found in sites])
+    peaks = [_keep_largest(site.Cy, 2**k) for k in range(count // 3)]
+    return [singles[j] for j in order[: count - len(peaks)]] + peaks
+
+
+class _KinkedDescent:
+    """The active-set descent on a user's cost, with the slopes at the zeros from either side."""
+
+    site: _Site
+
+    def __init__(self, cost: _BlackBox, origin: _Basis, y: Array) -> None:
+        self.cost, self.iterate = cost, _enter(origin, y.copy())
+        _restore_basic_weights(self.iterate)
+        self.iterate.signs[:] = np.sign(self.iterate.y)
+        self._settle(cost.at(self.iterate.y))
+        self.model = _DirectModel(cost.problem, self.site)
+
+    def run(self, goal: float) -> _Ending:
+        cost, stop, optimality = self.cost, _Stop.STALLED, math.inf
+        limit = max(_RUNAWAY * _TAME, 2 * cost.problem.magnitude(self.site.y))
+        for steps_left in range(cost.steps * cost.options.Nit, -1, -1):
+            if math.inf == self.site.E:
+                break
+            slopes, optimality = self._steepest_slopes()
+            if optimality <= goal or not steps_left:
+                stop = _Stop.STATIONARY if optimality <= goal else _Stop.ITERATION_LIMIT
+                break
+            if not self._step(slopes):
+                break
+            if cost.problem.magnitude(self.site.y) > limit:
+                stop, optimality = _Stop.RUNAWAY, self._steepest_slopes()[1]
+                break
+        if len(cost.normals):
+            _remove_perturbation(self.iterate)
+            self.site = cost.at(self.iterate.y)
+        return _Ending(self.site, optimality, stop)
+
+    def _settle(self, site: _Site) -> None:
+        """Move to the site, update the active set, and take the slopes to either side."""
+        y, order = self.iterate.y, np.empty(len(site.y), np.intp)
+        y[:] = np.nan_to_num(site.y)
+        self.active = order[: _settle_active_set(self.iterate, order)]
+        self.site = site if np.array_equal(y, site.y) else self.cost.at(y)  # It was perturbed.
+        self.above, self.below = map(self.site.slopes, self.cost.sides(self.site.y, y == 0))
+
+    def _steepest_slopes(self) -> tuple[Array, float]:
+        """Return the slope along each edge, on the side that descends, and the optimality."""
+        _, signs, basis, tableau = self.iterate
+        up, down = np.array([self.above, self.below]) - self.above[basis] @ tableau
+        slopes = np.where(signs == 0, np.clip(0, np.minimum(down, up), up), up)
+        beside_kinks = _KINK_SHARE * np.abs(slopes).max() / ((up - down).max() or math.inf)
+        return slopes, max(self.cost.optimality(self.site, slopes), beside_kinks)
+
+    def _step(self, slopes: Array) -> bool:
+        """Say whether there is a next step to try."""
+        site, signs = self.site, self.iterate.signs
+        steepness = np.where(signs == 0, np.abs(slopes), 0)
+        entering = _largest(steepness, 2 + len(self.active) // 3)
+        entering = entering[steepness[entering] > np.abs(slopes[self.active]).max() / 2]
+        signs[entering], active = -np.sign(slopes[entering]), np.append(self.active, entering)
+        step = _embed(self.model.step(self.iterate, active, site, slopes), active, len(signs))
+        reach = np.where(signs * step < 0, -site.y / step, _LONGEST_STEP).min()
+        if not (new := self.cost.search_line(site, step, slopes @ step, reach)[0]):
+            signs[entering], had_memory = 0, len(self.model.rows) > 0
+            self.model = _DirectModel(self.cost.problem, site)
+            return had_memory
+        # Compare slopes on the side where the step was, so that no kink enters the model.
+        is_below = signs < 0
+        before = np.where(is_below, self.below, self.above)
+        self._settle(new)
+        change = np.where(is_below, self.below, self.above) - before
+        self.model.learn(self.site.y - site.y, self.site.Cy - site.Cy, change)
+        return True
+
+
+class _DirectModel:
+    """The Hessian of BFGS: ``factor * (C + ridge * I) + rows' diag(weights) rows``.
+
+    Unlike its inverse, it can be restricted to any active set.
+    """
+
+    def __init__(self, problem: _Problem, site: _Site) -> None:
+        self.problem, self.rows, self.weights = problem, np.empty((0, problem.N)), np.empty(0)
+        self.factor = max(abs(site.y @ site.G), np.abs(site.slopes()).max(), _TINY)
+
+    def learn(self, step: Array, C_step: Array, change: Array) -> None:
+        if len(self.rows) >= 2 * _MEMORY:
+            self.rows, self.weights = self.rows[:0], self.weights[:0]
+        product = self.factor * (C_step + _KINKED_RIDGE * step)
+        product += self.rows @ step * self.weights @ self.rows
+        expected, found = step @ product, step @ change
+        if found < _DAMPING * expected:
+            change = product + (1 - _DAMPING) * expected / (expected - found) * (change - product)
+        if expected > 0:
+            self.rows = np.vstack([self.rows, product, change])
+            self.weights = np.append(self.weights, [-1 / expected, 1 / (step @ change)])
+
+    def step(self, iterate: _Iterate, active: Array, site: _Site, slopes: Array) -> Array:
+        M, rows = len(iterate.basis), self.rows[:, active]
+        hessian = self.factor * self.problem.block_of_C(active)
+        hessian += rows.T * self.weights @ rows + self.factor * _KINKED_RIDGE * np.eye(len(active))
+        edges = -iterate.tableau.take(active[M:], axis=1)
+        Z = np.vstack([edges, np.eye(len(active) - M)])
+        reduced = Z.T @ hessian @ Z
+        shifts = np.full(len(reduced), _KINKED_RIDGE * self.factor)
+        model = _Model(reduced, shifts, site.Cy[active] @ Z, edges)
+        factor, step = np.empty(reduced.shape), np.empty(len(active))
+        _convexify(model, 0.0, factor, _POTF2)
+        _walk(model, factor, iterate, active, slopes, step)
+        return step
+
+
+# ---- 8. "classic": conjugate gradients ----------------------------------------------------------
+#
+# Takes an admissible start, and follows matlab_reference/hecgd.m step for step, in the caller's
+# units. Every iterate is admissible, and the cost rises only where `reduction` drops weights. It
+# stops when changes are small, which says nothing of stationarity.
+#
+# Each iteration projects the gradient, makes a Polak-Ribiere direction of it, and minimises on the
+# ellipse that the direction spans with w. The constants are those of the .m file.
+
+_ANGLES = 8  # The line search tries this many, evenly spaced over its interval.
+_CLEARLY_LOWER = 1e-10  # It descends from one only if that beats the best by this share.
+_FLAT = 1e-3  # A descent ends when the slope has fallen to this share,
+_NARROW = 1e-4  # or the bracket is this share of the angle,
+_LEAST_ANGLE = 1e-15  # or this wide.
+_SECANT_MARGIN = 0.1  # A secant step keeps this share of the bracket from either end,
+_RETREAT = 0.25  # and where there is no secant, the step is this share.
+_REFRESH = 50  # Carried products drift, so they are recomputed after so many steps.
+
+
+def _minimise_classic(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
+    problem, state = ellipsoid.problem, _ConjugateGradients(ellipsoid, start, options)
+    log, stop = _Log(state.w.copy(), state.E, options), _Stop.ITERATION_LIMIT
+    for iteration in range(options.Nit):
+        restart = not iteration or (
+            options.Nit_restart > 0 and iteration % options.Nit_restart == 0
+        )
+        if not state.choose_direction(restart):
+            stop = _Stop.ZERO_GRADIENT
+            break
+        if not state.minimise_on_ellipse():
+            stop = _Stop.STALLED
+            break
+        if options.reduction:
+            state.drop_small()
+        log.add(state.w.copy(), state.E, partial(problem.rounding_at, state.w, state.E, state.G))
+        settled = abs(log.costs[-1] - log.costs[-2]) < options.tol[1]
+        if settled and np.abs(log.points[-1] - log.points[-2]).max() < options.tol[0]:
+            stop = _Stop.SMALL_CHANGES
+            break
+    state.move_to(state.w)
+    if problem.be:
+        point = state.point / state.units
+        excess = _excess_slopes(problem, ellipsoid.normals, point, np.sign(state.w))
+        log.close(stop, max(excess.max(), 0.0))
+    else:
+        log.close(stop, state.choose_direction(True) / (float(norm(state.G)) or 1.0))
+    return log
+
+
+class _Ellipse(NamedTuple):
+    """The built-in cost along cos(angle) * point + sin(angle) * tangent."""
+
+    point: Array
+    tangent: Array
+    be: float
+
+
+class _ConjugateGradients:
+    """The state of the iteration. `point` holds w, Cw and Dw, carried along to save products."""
+
+    E: float
+
+    def __init__(self, ellipsoid: _Ellipsoid, start: Array, options: _Options) -> None:
+        problem, N = ellipsoid.problem, ellipsoid.problem.N
+        self.ellipsoid, self.problem, self.options = ellipsoid, problem, options
+        self.units = np.array([problem.scale, 1 / problem.scale, problem.unit / problem.scale])
+        self.point, self.tangent, self.steps = start * self.units, np.zeros((3, N)), 0
+        self.w, self.be, self.diagonal = (
+            self.point[0],
+            problem.be * problem.unit,
+            problem.C.diagonal,
+        )
+        self.G, self.gradient, self.direction = np.empty(N), np.zeros(N), np.zeros(N)
+        self._free(np.ones(N))
+        self._evaluate()
+        _require_finite_start(self.E)
+
+    def choose_direction(self, restart: bool) -> float:
+        """Return the length of the projected gradient."""
+        vectors = self.point[1], self.G, self.gradient, self.direction
+        return _conjugate(*vectors, self.frame, self.free, restart)
+
+    def minimise_on_ellipse(self) -> bool:
+        """Say whether the direction spans an ellipse."""
+        tangent, options = self.tangent, self.options
+        tangent[0] = self.direction
+        self._multiply(tangent)
+        if not (length := self.problem.length(tangent[0], tangent[1], self.diagonal)):
+            return False
+        tangent /= length
+        spacing = (math.pi if options.symmetry else 2 * math.pi) / _ANGLES
+        search = self.E, self.G @ tangent[0], spacing, options.Nit_inner
+        if self.problem.cost:
+            angle = _search_ellipse(self._user_cost_along, *search)
+        else:
+            angle = _search_ellipse_compiled(_Ellipse(self.point, tangent, self.be), *search)
+        _rotate(self.point, tangent, angle, length, self.direction)
+        self.steps += 1
+        if self.steps % _REFRESH:
+            self._evaluate()
+        else:
+            self.move_to(self.w)
+        return True
+
+    def drop_small(self) -> None:
+        if dropped := self.ellipsoid.drop_small(self.w, self.free > 0, self.options.tol[2]):
+            self._free(dropped[1] * 1.0)
+            self.move_to(dropped[0])
+
+    def move_to(self, w: Array) -> None:
+        """Take fresh products, and undo any drift off the constraints."""
+        self.point[0] = _project(w, self.frame[:-1])
+        self._multiply(self.point)
+        self.point /= math.sqrt(self.point[0] @ self.point[1])
+        self._evaluate()
+
+    def _free(self, free: Array) -> None:
+        """Set the mask of the weights that may move. The frame's last row is kept for Cw."""
+        self.free, self.frame = free, np.vstack([_basis(self.ellipsoid.plain_normals * free), free])
+
+    def _evaluate(self) -> None:
+        if self.problem.cost:
+            self.E, self.G = self.problem.cost(self.w)
+        else:
+            self.E = base.cost_and_gradient(self.w, self.point[2], self.be, self.G)
+
+    def _user_cost_along(self, angle: float) -> tuple[float, float]:
+        assert self.problem.cost
+        u, cos, sin = self.tangent[0], math.cos(angle), math.sin(angle)
+        E, G = self.problem.cost(cos * self.w + sin * u)
+        return E, G @ (cos * u - sin * self.w)
+
+    def _multiply(self, point: Array) -> None:
+        point[1] = self.problem.C.times(point[:1])
+        if not self.problem.cost:
+            point[2] = self.problem.D.times(point[:1])
+
+
+@base.jit
+def _conjugate(
+    Cw: Array, G: Array, g: Array, d: Array, frame: Array, free: Array, restart: bool
+) -> float:
+    """Update the projected gradient g and the Polak-Ribiere direction d, and return |g|."""
+    old, old_square, normal, count = np.empty(len(g)), _dot(g, g), frame[-1], 0.0
+    for i in range(len(g)):
+        old[i], g[i], d[i], normal[i] = (
+            g[i] * free[i],
+            G[i] * free[i],
+            d[i] * free[i],
+            Cw[i] * free[i],
+        )
+        count += free[i]
+    before = _dot(normal, normal)
+    _project_in_place(normal, frame[:-1])
+    length = math.sqrt(_dot(normal, normal))
+    if length > _DEPENDENT * math.sqrt(before):
+        for i in range(len(g)):
+            normal[i] /= length
+    else:
+        frame = frame[:-1]
+    if len(frame) >= count:
+        return 0.0
+    _project_in_place(g, frame)
+    square, beta = _dot(g, g), 0.0
+    if not restart:
+        _project_in_place(old, frame)
+        _project_in_place(d, frame)
+        beta = max((square - _dot(g, old)) / old_square, 0.0)
+        if beta * _dot(d, g) >= square:  # It would lead uphill.
+            beta = 0.0
+    for i in range(len(g)):
+        d[i] = beta * d[i] - g[i]
+    return math.sqrt(square)
+
+
+@base.jit
+def _project_in_place(v: Array, rows: Array) -> None:
+    for _ in range(2):  # A vector close to the span of the rows cancels in the first round.
+        for row in range(len(rows)):
+            _add(v, -_dot(rows[row], v), rows[row])
+
+
+@base.jit
+def _rotate(point: Array, tangent: Array, angle: float, length: float, direction: Array) -> None:
+    """Move along the ellipse, and carry the direction along."""
+    cos, sin, square = math.cos(angle), math.sin(angle), 0.0
+    for i in range(len(direction)):
+        direction[i] = length * (cos * tangent[0, i] - sin * point[0, i])
+        for row in range(3):
+            point[row, i] = cos * point[row, i] + sin * tangent[row, i]
+        square += point[0, i] * point[1, i]
+    for row in range(3):
+        for i in range(len(direction)):
+            point[row, i] /= math.sqrt(square)
+
+
+def _along(curve: Any, angle: float) -> tuple[float, float]:
+    """Return the cost and its slope on an `_Ellipse`, or on a user's cost as a function."""
+    return curve(angle) if callable(curve) else _along_ellipse(curve, angle)
+
+
+@overload(_along)
+def _along_compiled(curve: Any, angle: float) -> Any:
+    """With this, one line search serves compiled code and Python."""
+
+    def along(curve: Any, angle: float) -> tuple[float, float]:
+        return _along_ellipse(curve, angle)
+
+    return along
+
+
+@base.jit
+def _along_ellipse(ellipse: _Ellipse, angle: float) -> tuple[float, float]:
+    (point, tangent, be), cos, sin = ellipse, math.cos(angle), math.sin(angle)
+    l1 = l2 = quadratic = slope_l1 = half_slope_l2 = half_slope = 0.0
+    for i in range(point.shape[1]):
+        w, Dw = cos * point[0, i] + sin * tangent[0, i], cos * point[2, i] + sin * tangent[2, i]
+        u = cos * tangent[0, i] - sin * point[0, i]
+        l1 += abs(w)
+        l2 += w * w
+        quadratic += w * Dw
+        slope_l1 += u * (w > 0) - u * (w < 0)
+        half_slope_l2 += u * w
+        half_slope += u * Dw
+    ratio = l1 / l2
+    half_slope += be * ratio * (slope_l1 - ratio * half_slope_l2)
+    return quadratic + be * ratio * l1, 2 * half_slope
+
+
+def _search_ellipse(curve: Any, E: float, slope: float, spacing: float, budget: int) -> float:
+    """Descend from angle 0, then from each other multiple of `spacing` that is clearly lower."""
+    best, lowest, a = 0.0, E, 0.0
+    for k in range(_ANGLES):
+        if k:
+            if budget < 1:
+                break
+            a = spacing * ((k + 1) // 2 if k % 2 else -k // 2)
+            E, slope = _along(curve, a)
+            budget -= 1
+            if lowest - _CLEARLY_LOWER * abs(lowest) <= E:
+                continue
+        # Step downhill until a minimum lies between a and b, then close in by secants.
+        # Stopping just short of a kink keeps the sign of that weight clear of rounding.
+        flat, reach, b, slope_b = _FLAT * abs(slope), spacing, math.inf, 0.0
+        while budget > 0 and abs(slope) > flat and abs(b - a) > _NARROW * abs(a) + _LEAST_ANGLE:
+            if b == math.inf:
+                t = a - math.copysign(reach, slope)
+                reach *= 2
+            elif slope * slope_b < 0:
+                share = slope / (slope - slope_b)
+                t = a + (b - a) * min(max(share, _SECANT_MARGIN), 1 - _SECANT_MARGIN)
+            else:
+                t = a + (b - a) * _RETREAT
+            E_t, slope_t = _along(curve, t)
+            budget -= 1
+            if E_t >= E:
+                b, slope_b = t, slope_t
+            else:
+                if slope * slope_t < 0:
+                    b, slope_b = a, slope
+                a, E, slope = t, E_t, slope_t
+        best, lowest = a, E
+    return best
+
+
+_search_ellipse_compiled = base.jit(_search_ellipse)
+
+
+# ---- 9. The record of a run ---------------------------------------------------------------------
+
+_ORTHOGONAL = 1e-9  # A result this close to C-orthogonal to the start takes its sign otherwise.
+
+
+class _Stop(enum.IntEnum):
+    """Why a run stopped."""
+
+    STATIONARY = enum.auto()
+    SMALL_CHANGES = enum.auto()
+    ZERO_GRADIENT = enum.auto()
+    ITERATION_LIMIT = enum.auto()
+    STALLED = enum.auto()
+    RUNAWAY = enum.auto()
+    UNBOUNDED = enum.auto()
+    TOO_WIDE = enum.auto()
+
+
+_CONVERGED = {_Stop.STATIONARY, _Stop.SMALL_CHANGES, _Stop.ZERO_GRADIENT}
+_MESSAGES = {
+    _Stop.STATIONARY: "Converged to a stationary point",
+    _Stop.SMALL_CHANGES: "Stopped because the changes fell below tol",
+    _Stop.ZERO_GRADIENT: "Stopped where the projected gradient is zero",
+    _Stop.ITERATION_LIMIT: "Not converged: reached the iteration limit Nit",
+    _Stop.STALLED: "Not converged: stalled, with no lower point that rounding can tell apart",
+    _Stop.RUNAWAY: (
+        "Not converged: the cost falls as weights on nearly dependent points grow and cancel. This "
+        "is the best point before that. Add a ridge to D, use max_support, or ask for fewer "
+        "components. If C and D came from float32, compute them in float64"
+    ),
+    _Stop.UNBOUNDED: (
+        "Not converged: the cost falls without bound where C is singular. Add a ridge to C"
+    ),
+    _Stop.TOO_WIDE: (
+        f"Not converged: over {_MAX_SUPPORT} weights are not zero. Raise be, or use be = 0"
+    ),
+}
 
 
 class _Log:
@@ -989,9 +2968,10 @@ class _Log:
     def __init__(self, w: Array, cost: float, options: _Options) -> None:
         self.points, self.costs, self.verbose = [w], [cost], options.verbose
 
-    def add(self, w: Array, cost: float, may_rise: bool = False) -> None:
-        # Solvers hand over no worse point, so a rise can only be rounding in the rescaling.
-        self.costs.append(cost if may_rise else min(cost, self.costs[-1]))
+    def add(self, w: Array, cost: float, rounding: Callable[[], float] = float) -> None:
+        """A rise within `rounding()` is logged as no change. Any larger one shows."""
+        rise = cost - self.costs[-1]
+        self.costs.append(self.costs[-1] if rise > 0 and rise <= rounding() else cost)
         self.points.append(w)
         if self.verbose:
             print(f"{len(self.costs) - 1:5d}  {self.summary()}", flush=True)
@@ -999,331 +2979,598 @@ class _Log:
     def summary(self) -> str:
         return f"cost {self.costs[-1]:.10g}, {np.count_nonzero(self.points[-1])} non-zeros"
 
-    def close(self, converged: bool, reason: str, optimality: float) -> None:
-        self.converged, self.reason, self.optimality = bool(converged), reason, float(optimality)
-        self.message = f"{reason} (optimality {optimality:.1e})."
+    def close(self, stop: _Stop, optimality: float, reduced: bool = False) -> None:
+        self.stop, self.converged, self.optimality = stop, stop in _CONVERGED, float(optimality)
+        where = ", on the weights left" if reduced else ""
+        self.message = f"{_MESSAGES[stop]}{where} (optimality {optimality:.1e})."
 
 
-_AT_LIMIT = "Not converged: reached the iteration limit Nit"
-_STALLED = "Not converged: stalled, with no lower point that rounding can tell apart"
-_CONVERGED = "Converged to a stationary point"
+class _Progress:
+    """The best point so far on the built-in cost, in scaled units, and its log."""
 
+    def __init__(self, problem: _Problem, start: Array, options: _Options) -> None:
+        self.problem, self.start, self.best = problem, start, start
+        self.log = _Log(start[0] * problem.scale, problem.cost_of(start) * problem.unit, options)
 
-class _Descent:
-    """One run of the default method on the built-in cost, in the pencil's units."""
+    def undercuts(self, point: Array, other: Array) -> bool:
+        """Whether the point costs less, by more than rounding in either."""
+        problem = self.problem
+        rounding = problem.rounding(point) + problem.rounding(other)
+        return problem.cost_of(point) < problem.cost_of(other) - rounding
 
-    def __init__(self, ellipsoid: _Ellipsoid, start: Array, be: float, options: _Options) -> None:
-        self.pencil, self.start, self.options = ellipsoid.pencil, start, options
-        self.normals: Array = ellipsoid.normals
-        self.be: float = be
-        self.best, self.lowest = start, self.cost(start)
-        self.log = _Log(start[0] * self.pencil.scale, self.lowest * self.pencil.unit, options)
-
-    def cost(self, point: Array) -> float:
-        w = point[0] * self.pencil.scale
-        return base.cost_and_gradient(w, point[2] / self.pencil.scale, self.be, np.empty(len(w)))
-
-    def slopes(self, point: Array, signs: Array) -> tuple[Array, float]:
-        slopes = np.empty(len(signs))
-        return slopes, _slopes(point, self.normals, self.pencil.scale, signs, self.be, slopes)
-
-    def improves(self, point: Array, ties: bool = False) -> bool:
-        rounding = 1e-12 * abs(self.lowest) + self.pencil.ridge * (point[0] @ point[0])
-        return self.cost(point) < self.lowest + (rounding if ties else -rounding)
-
-    def offer(self, point: Array, final: bool = False) -> bool:
+    def offer(self, point: Array, final: bool) -> None:
         """Log a point if it is better, or if it is final and as good."""
-        accepted = self.improves(point, ties=final)
-        if accepted and point is not self.best:
-            self._accept(point)
-        return accepted
-
-    def give_up(self, reason: str) -> None:
-        self.log.close(False, reason, self.slopes(self.best, np.sign(self.best[0]))[1])
-
-    def _accept(self, point: Array) -> None:
-        self.best, self.lowest = point, self.cost(point)
+        accepted = (
+            not self.undercuts(self.best, point) if final else self.undercuts(point, self.best)
+        )
+        if not accepted or point is self.best:
+            return
+        problem, y, start = self.problem, point[0], self.start[0]
         # The cost is even: take the side that the start is on, so that -w gives minus the answer.
-        y, start = point[0], self.start[0]
         side = y @ self.start[1]
-        if abs(side) < 1e-9:
+        if abs(side) < _ORTHOGONAL:
             side = y[np.abs(y).argmax()] * start[np.abs(start).argmax()]
-        w = y * self.pencil.scale * math.copysign(1, side) + 0.0
-        self.log.add(w, self.lowest * self.pencil.unit)
+        w, previous, self.best = y * problem.scale * math.copysign(1, side) + 0.0, self.best, point
+        self.log.add(
+            w,
+            problem.cost_of(point) * problem.unit,
+            lambda: (problem.rounding(point) + problem.rounding(previous)) * problem.unit,
+        )
 
 
-# ---- Geometry -----------------------------------------------------------------------------------
+# ---- 10. The admissible set ---------------------------------------------------------------------
+
+_NULL_COLUMN = 1e-13  # A column of W constrains nothing if CW is this small, beside C and W.
+_IN_SPAN = 1e-11  # A start that keeps this share of its length, once projected, was in W's span.
+_SPOILT = 1e-13  # Products that were combined with a larger error than this are taken afresh.
+_LEAST_SQUARE = 1e-12  # `reduction` must leave this much of w'Cw, as in the .m file.
 
 
 class _NoAdmissiblePoint(ValueError):
     pass
 
 
-class _Ellipsoid:
-    """The admissible set. `normals` is an orthonormal basis of CW, in the pencil's units."""
+def _rank_error(problem: _Problem, wanted: int, rank: int) -> ValueError:
+    message = f"n_components is {wanted}, but the numerical rank of C allows only {max(rank, 0)}"
+    return ValueError(message + problem.precision.advice)
 
-    def __init__(self, pencil: _Pencil, W: Array, plain_normals: Array | None = None) -> None:
-        self.pencil, self.W = pencil, W
-        if plain_normals is None:
-            # Judge dependence in the scale of C alone, which is the scale of the rounding in CW.
-            root = np.sqrt(pencil.share_C)
-            lengths = np.maximum(norm(W[0] * root, axis=1, keepdims=True), 1e-300)
-            independent = _basis(W[1] / lengths / np.maximum(root, 1e-150), 1e-13 * pencil.size_C)
-            plain_normals = independent * root / pencil.scale
-        else:
-            plain_normals = _basis(plain_normals)
-        self.plain_normals = _basis(_unit_rows(plain_normals), 0.0)  # In the caller's units.
-        self.normals = _basis(_unit_rows(plain_normals * pencil.scale), 0.0)
+
+def _constrain(problem: _Problem, W: Array) -> _Ellipsoid:
+    """Return the admissible set for the rows of W, which are in the caller's units."""
+    nothing = np.empty((3, 0, problem.N))
+    points = problem.multiply(_basis(_unit_rows(W / problem.scale))) if len(W) else nothing
+    return _Ellipsoid(problem, nothing, nothing[0]).narrowed(points)
+
+
+@dataclass(frozen=True, eq=False)
+class _Ellipsoid:
+    """The y that have y'Cy = 1 and are orthogonal to the `normals`, an orthonormal basis of CW."""
+
+    problem: _Problem
+    W: Array  # As points. It may be empty where only the normals are known.
+    normals: Array
+
+    @cached_property
+    def plain_normals(self) -> Array:
+        """The same basis for the caller's units."""
+        return _basis(_unit_rows(self.normals / self.problem.scale), floor=0.0)
+
+    def narrowed(self, points: Array) -> _Ellipsoid:
+        """Add the points to W."""
+        if not points.size:
+            return self
+        problem, W = self.problem, np.concatenate([self.W, points], axis=1)
+        # Judge dependence in the scale of C alone, which is the scale of the rounding in CW.
+        root = np.sqrt(problem.diagonals[0])
+        rows = W[1] / np.maximum(_lengths(W[0] * root)[:, None] * root, _TINY)
+        if len(self.normals) > self.W.shape[1]:
+            rows = np.vstack([_unit_rows(self.normals / np.maximum(root, _TINY)), rows])
+        independent = _basis(rows, floor=_NULL_COLUMN * problem.precision.size_C)
+        return _Ellipsoid(problem, W, _basis(_unit_rows(independent * root), floor=0.0))
+
+    def restrict(self, index: Array, starts: Array | None = None) -> tuple[_Ellipsoid, Array]:
+        """Return the admissible set on some of the points, and any starts there as points."""
+        problem, points = self.problem.restrict(index, starts)
+        normals = _basis(self.plain_normals[:, index])
+        normals = _basis(_unit_rows(normals * problem.scale), floor=0.0)
+        return _Ellipsoid(problem, points[:, :0], normals), points
 
     def enter(self, start: Array) -> Array:
         """Remove the C-projection on W from a start, and scale it on to the ellipsoid."""
         if (point := self._admissible(start)) is not None:
             return point
-        if self._admissible(self.pencil.probe) is None:
-            raise _NoAdmissiblePoint("W leaves no admissible point: it spans the whole range of C")
+        advice = self.problem.precision.advice
+        if self._admissible(self.problem.probe) is None:
+            raise _NoAdmissiblePoint(
+                f"W leaves no admissible point: it spans the whole range of C{advice}"
+            )
         raise _NoAdmissiblePoint(
             "w lies in the span of W, or in the null space of C: start from another vector"
         )
 
-    def drop(self, w: Array, keep: Array) -> Array | None:
-        """Restore orthogonality on the kept weights. Return None if nothing admissible is left."""
-        w = w * keep
-        _project(w, _basis(self.plain_normals * keep), keep)
-        return w if w @ self.pencil.C.times(w[None])[0] > 1e-12 else None
+    def drop_small(self, w: Array, free: Array, threshold: float) -> tuple[Array, Array] | None:
+        """Drop the free weights below the threshold, and restore orthogonality on the rest.
+
+        Return those weights, in the caller's units and not yet scaled, and their mask. Return None
+        if none is small, or if that would leave no admissible point with a finite cost.
+        """
+        problem, keep = self.problem, free & (np.abs(w) >= threshold)
+        if np.array_equal(keep, free):
+            return None
+        w = _project(w * keep, _basis(self.plain_normals * keep))
+        square = w @ problem.C.times(w[None])[0]
+        if not square > _LEAST_SQUARE:
+            return None
+        finite = not problem.cost or problem.cost(w / math.sqrt(square))[0] < math.inf
+        return (w, keep) if finite else None
 
     def _admissible(self, start: Array) -> Array | None:
-        pencil, W, point = self.pencil, self.W, start.copy()
+        problem, W, point, c = self.problem, self.W, start, self.problem.diagonals[0]
         if len(self.normals):
-            point -= np.linalg.lstsq(W[0] @ W[1].T, W[1] @ start[0], rcond=1e-14)[0] @ W
-            y = point[0].copy()
-            _project(y, self.normals, np.ones(pencil.N))
-            if pencil.share_C @ y**2 <= 1e-22 * (pencil.share_C @ start[0] ** 2):
+            if W.size:
+                point = start - np.linalg.lstsq(W[0] @ W[1].T, W[1] @ start[0], rcond=None)[0] @ W
+            y = _project(point[0], self.normals)
+            if problem.magnitude(y) <= _IN_SPAN**2 * problem.magnitude(start[0]):
                 return None
-            if norm(y - point[0]) + 1e-15 * norm(start[0]) > 1e-13 * norm(y):
-                point = pencil.multiply(y[None])[:, 0]  # Cancellation spoilt the products.
-        length = pencil.length(point[0], point[1], pencil.share_C)
+            if norm(y - point[0]) + base.EPS * norm(start[0]) > _SPOILT * norm(y):
+                point = problem.multiply(y[None])[:, 0]
+        length = problem.length(point[0], point[1], c)
         return point / length if length else None
 
 
-class _Pencil:
-    """C and D, checked, and scaled so that no solver sees the caller's units.
+# ---- 11. The scaled problem and its precision ---------------------------------------------------
+#
+# C and D are checked in one pass, and scaled so that no solver sees the caller's units. Nothing
+# changes them afterwards. Their precision starts from the dtype and the rounding in a product. If
+# a solver meets a part of C that shows more noise than that, such as a negative eigenvalue, the
+# run starts again on a copy of the problem with that precision.
 
-    Weights are ``w = scale * y`` and costs are multiples of `unit`. For y, the diagonals of C and
-    |D| sum to one. A point is the three rows y, Cy and Dy; m points have the shape (3, m, N).
+_ROUNDINGS = 4.0  # Noise in a float64 matrix, in roundings: those of the sums that made it.
+_STORED_ROUNDINGS = 4.0  # The same for a narrower dtype, or for any noise that was measured.
+_NOISE_MARGIN = 10.0  # A squared length is real if it is this many times its noise.
+_FLOAT32 = 2.0**-23  # Its spacing.
+_COARSEST = 1e-3  # An entry of C that is off by more is no longer taken for rounding.
+_OPERATOR_ASYMMETRY = 1e-5  # Products show an operator's entries only on average.
+_SAMPLED_ROWS = 3  # These, and a generic product, show the length of a dense matrix's rows.
+_LEAST_UNIT = 1e-8  # Of a typical quotient D_ii / C_ii, in case the lowest is near zero.
+_MOST_NOISE = 0.03  # Weights may cancel until noise is this share of y'Cy.
+_UNCERTAIN = 0.1  # A result is refused if noise may be this share of its cost,
+_CONSTRAINT_ERROR = 3e-8  # With this rounding in y'Cy, the constraints hold to seven digits.
+_NEGLIGIBLE = 1e-5  # unless it is below this share of the problem's scale, where a cost is zero.
+# Rows of C and D that differ by less than these shares of the rows' spread belong to duplicates.
+# They allow for the ridges that are added to kernels, which are larger on D.
+_DUPLICATES = (1e-9, 1e-5)
+
+
+class _CoarserThanAssumed(Exception):
+    def __init__(self, entries: float) -> None:
+        self.entries = entries
+
+
+def _at_its_precision(solve: Callable[[_Problem], _T], problem: _Problem) -> _T:
+    while True:
+        try:
+            return solve(problem)
+        except _CoarserThanAssumed as found:
+            entries = max(found.entries, 2 * problem.precision.entries)
+            problem = replace(problem, precision=replace(problem.precision, entries=entries))
+
+
+@dataclass(frozen=True)
+class _Precision:
+    """How far the scaled C and D can be trusted. Every tolerance for rounding derives from this.
+
+    Noise of `entries` moves an eigenvalue by up to that times the length of a row.
     """
 
-    def __init__(self, C: Any, D: Any, starts: Array, cost: _Cost | None = None) -> None:
-        self.N, self.cost = starts.shape[1], cost
-        if cost:  # D belongs to the user's function, and may be anything.
-            D = scipy.sparse.csr_array((self.N, self.N))
-        self.C, self.D = (
-            A if isinstance(A, base.Matrix) else base.as_matrix(A, name, self.N)
-            for A, name in ((C, "C"), (D, "D"))
-        )
-        self.factoriser = base.Factoriser(self.C, self.D)
-        self._equilibrate()
-        self._scan(starts)
-        # Rounding is about `noise` times the length of a row. Data that came through float32
-        # raise it to `rounding`, but only once C proves to be singular at that level.
-        self.noise = 32 * _EPS
-        self.rounding = 2.0**-21 if self.C.is_single or self.D.is_single else self.noise
-        self.shift = 2.0  # Grows until D + shift * C is positive definite.
+    products: float  # The relative rounding in each term of a product.
+    entries: float  # The noise that solvers keep clear of.
+    stored: float  # The noise that the dtype or an asymmetry allows. It matters if C is singular.
+    size_C: float  # The typical length of a row.
+    size_D: float
+    arithmetic: float  # The noise that whole products alone make.
 
-    def _equilibrate(self) -> None:
-        c, d = self.C.diagonal, self.D.diagonal
-        base.require_finite(c, "C")
-        base.require_finite(d, "D")
-        self.slack = (1e-6 if self.C.is_single else 1e-10) * c.max()
-        if c.min() < -self.slack:
-            raise self._not_definite(f"its diagonal entry {c.argmin()} is negative")
-        self.diagonal_C = c = np.maximum(c, 0)
-        quotients = d[c > 0] / c[c > 0]
-        quotients = quotients[quotients != 0]
-        self.unit = 1.0
-        if len(quotients):
-            middle = np.partition(np.abs(quotients), len(quotients) // 2)[len(quotients) // 2]
-            self.unit = float(max(abs(quotients.min()), 1e-8 * middle))
-        total = c + np.abs(d) / self.unit
-        total[total == 0] = total.max() or 1.0
-        self.scale, self.share_C = total**-0.5, c / total
+    def ridge(self, shift: float) -> float:
+        """A bound on the noise in D + shift * C. Charging for it keeps solvers out of the noise."""
+        return self.entries * (self.size_D + shift * self.size_C)
 
-    def _scan(self, starts: Array) -> None:
-        """Check every entry, in the pass that multiplies a generic probe and the starts."""
-        X = np.vstack([base.generic_vectors(1, self.N) * self.scale, starts])
-        CX, exceeded = self.C.scan(X, self.scale, np.sqrt(self.diagonal_C * 1.0001 + self.slack))
-        DX, _ = self.D.scan(X, self.scale)
-        if self.C.asymmetry > 1e-5:
-            raise self._not_definite("it differs from its transpose by more than rounding")
-        if exceeded:
-            raise self._not_definite("one of its 2 x 2 minors is negative")
-        if not self.diagonal_C.any():
-            raise ValueError("C is zero, so no admissible point has w'Cw = 1")
-        points = np.array([X / self.scale, CX * self.scale, DX * self.scale])
-        if not self.D.diagonal.any():  # As in CCA. Then only the products show the size of D.
-            self.unit = float(np.abs(points[2, 0]).max() / np.abs(points[1, 0]).max()) or 1.0
-        points[2] /= self.unit
-        self.probe, self.starts = points[:, 0], points[:, 1:]
-        self.size_C, self.size_D = np.maximum(1, norm(self.probe[1:], axis=1) / norm(self.probe[0]))
+    def of_part(self, size: int) -> _Precision:
+        """Return the precision on `size` of the points, whose rows are shorter."""
+        shown = self.entries if self.entries > self.arithmetic else 0.0
+        arithmetic = _arithmetic_noise(size, self.products)
+        size_C, size_D = (min(length, math.sqrt(size)) for length in (self.size_C, self.size_D))
+        entries = max(shown, arithmetic)
+        return _Precision(self.products, entries, self.stored, size_C, size_D, arithmetic)
+
+    def product_noise(self, shift: Any) -> Any:
+        """A bound on the rounding in (D + shift * C) y, for a unit vector y."""
+        return self.arithmetic * (self.size_D + shift * self.size_C)
+
+    @property
+    def largest_shift(self) -> float:
+        """Past this, the noise in shift * C hides D."""
+        return _UNCERTAIN * self.size_D / self.entries
+
+    @property
+    def largest_magnitude(self) -> float:
+        return _MOST_NOISE / self.entries
+
+    @property
+    def advice(self) -> str:
+        """The end of a message about too few digits."""
+        if max(self.entries, self.stored) < math.sqrt(base.EPS):
+            return ""
+        return ". C and D are no more precise than float32: compute them in float64"
+
+
+@dataclass(frozen=True, eq=False)
+class _Problem:
+    """Weights are ``w = scale * y``, and costs are multiples of `unit`.
+
+    For y, the diagonals of C and |D| sum to one. A point is the three rows y, Cy and Dy, so that
+    combining points combines their products. m points have the shape (3, m, N).
+    """
+
+    C: base.Matrix
+    D: base.Matrix
+    be: float  # Scaled. It is 0 with a user's cost,
+    cost: _Cost | None  # which takes the caller's units.
+    scale: Array
+    unit: float
+    diagonals: Array  # Of the scaled C and D. For large operators, only their magnitude.
+    probe: Array  # A generic point.
+    precision: _Precision
+
+    @property
+    def N(self) -> int:
+        return self.C.N
+
+    @property
+    def is_stored(self) -> bool:
+        return not isinstance(self.C, base.Operator) and not isinstance(self.D, base.Operator)
+
+    @property
+    def knows_diagonals(self) -> bool:
+        return self.C.knows_diagonal and self.D.knows_diagonal
+
+    @property
+    def typical_cost(self) -> float:
         y, Cy, Dy = self.probe
-        self.typical = y @ Dy / max(y @ Cy, 1e-30)
-
-    def _not_definite(self, cause: str) -> ValueError:
-        swap = ". Are C and D swapped? C comes first: swap them if so"
-        hint = swap if self.D.diagonal.min() >= 0 and self.D.diagonal.any() else ""
-        return ValueError(f"C must be symmetric and positive semidefinite, but {cause}{hint}")
+        return y @ Dy / max(y @ Cy, _TINY)
 
     # Products and entries.
 
     def multiply(self, Y: Array) -> Array:
         """Return the rows of Y as points."""
-        points = np.empty((3, *Y.shape))
+        points = np.zeros((3, *Y.shape))
         if len(Y):
             X = np.multiply(Y, self.scale, order="C")
             points[0], points[1] = Y, self.C.times(X) * self.scale
-            points[2] = self.D.times(X) * (self.scale / self.unit)
+            if not self.cost:
+                points[2] = self.D.times(X) * (self.scale / self.unit)
         return points
 
     def on_ellipsoid(self, y: Array) -> Array:
         point = self.multiply(y[None])[:, 0]
-        return point / math.sqrt(point[0] @ point[1])
-
-    def length(self, y: Array, Cy: Array, diagonal: Array) -> float:
-        """Return the C-norm, or 0 if it is rounding noise. Refuse clearly negative curvature."""
-        square, magnitude = y @ Cy, (y * y) @ diagonal * self.size_C
-        if square < -1e-4 * magnitude:
-            raise self._not_definite("w'Cw is negative for some w")
-        return math.sqrt(square) if square > 10 * self.noise * magnitude else 0.0
+        return point / np.sqrt(point[0] @ point[1])
 
     def blocks(self, rows: Array, columns: Array) -> Array:
         return self._scaled([A.block(rows, columns) for A in (self.C, self.D)], rows, columns)
+
+    def block_of_C(self, index: Array) -> Array:
+        return self.C.block(index, index) * np.outer(self.scale[index], self.scale[index])
 
     def rows(self, index: Array) -> Array:
         return self._scaled([A.rows(index) for A in (self.C, self.D)], index, slice(None))
 
     def _scaled(self, pair: list[Array], rows: Array, columns: Array | slice) -> Array:
-        blocks = np.array(pair)
-        blocks *= self.scale[rows, None] * self.scale[columns]
-        blocks[1] /= self.unit
+        blocks, scales = np.empty((2, *pair[0].shape)), self.scale[columns]
+        for block, plain, unit in zip(blocks, pair, (1.0, self.unit), strict=True):
+            np.multiply(plain, scales, out=block)
+            block *= self.scale[rows, None] / unit
         return blocks
 
     def exact_diagonals(self) -> Array:
         return np.array([self.C.exact_diagonal, self.D.exact_diagonal / self.unit]) * self.scale**2
 
-    def restrict(self, index: Array, starts: Array | None = None) -> _Pencil:
+    def restrict(self, index: Array, starts: Array | None) -> tuple[_Problem, Array]:
+        """Return the problem on some of the points, and any starts there as points."""
         starts = np.empty((0, len(index))) if starts is None else starts
-        smaller = _Pencil(self.C.restrict(index), self.D.restrict(index), starts)
-        smaller.rounding = self.rounding
-        return smaller
+        whole, C, D = self, self.C.restrict(index), self.D.restrict(index)
 
-    # Eigenproblems.
+        def cost(w: Array) -> tuple[float, Array]:
+            assert whole.cost
+            E, G = whole.cost(_embed(w, index, whole.N))
+            return E, G[index]
 
-    @property
-    def ridge(self) -> float:
-        """A bound on the rounding in the cost. Charging for it keeps solvers out of the noise."""
-        return self.noise * (self.size_D + self.shift * self.size_C)
+        part, points = _scale_problem(C, D, self.be * self.unit, self.cost and cost, starts)
+        return replace(part, precision=self.precision.of_part(len(index))), points
 
-    def lowest(self, blocks: Array, gram: Array, count: int) -> tuple[Array, Array]:
-        """Return the lowest eigenvalues and vectors of C and D in an orthonormal basis.
+    # Costs and their rounding.
 
-        `gram` is the diagonal of C in that basis. Solving the inverse problem lets C be singular.
-        Vectors whose C-norm is noise are left out, and all are if the cost is unbounded.
-        """
-        C, D = (blocks + blocks.swapaxes(1, 2)) / 2  # Whitening would magnify any asymmetry.
-        if _cholesky(C - self.rounding * self.size_C * gram) is None:
-            values, vectors = np.linalg.eigh(C)
-            least, magnitude = vectors[:, 0], vectors[:, 0] @ gram @ vectors[:, 0] + 1e-6
-            self.length(least, values[0] * least, np.full(len(C), magnitude))
-            self.noise = max(self.noise, self.rounding, -4 * values[0] / self.size_C)
-        while (factor := _cholesky(D + self.shift * C + self.ridge * np.eye(len(C)))) is None:
-            self.shift *= 4
-        whiten = _invert(factor)
-        inverses, vectors = _highest(whiten @ C @ whiten.T, count)
-        vectors = vectors @ whiten
-        noise = 100 * self.noise * self.size_C * (vectors @ gram * vectors).sum(axis=1)
-        bounded = self.shift * self.noise < 0.01 * self.size_D
-        sound = np.logical_and.accumulate(inverses > np.maximum(noise, 1e-300)) & bounded
-        return 1 / inverses[sound] - self.shift, vectors[sound] / np.sqrt(inverses[sound, None])
+    def cost_of(self, point: Array) -> float:
+        return point[0] @ point[2] + (self.be and self.be * _penalty(point[0] * self.scale))
 
-    def preconditioner(self, value: float, distance: float) -> Callable[[Array], Array] | None:
-        """Return a solver for D - sigma * C, with sigma just below the lowest eigenvalue."""
-        for sigma in value - max(distance, self.ridge) * 8.0 ** np.arange(24):
-            ridge = (self.ridge + self.noise * self.size_C * abs(sigma)) / self.scale**2
-            if solve := self.factoriser.solver(sigma * self.unit, ridge * self.unit):
-                return lambda Y: solve(Y / self.scale) / self.scale
-        return None
-
-
-# SciPy's LAPACK calls are the quicker on small input. Past this size they would wake a second
-# pool of BLAS threads, to contend with NumPy's.
-_SERIAL = 100
-
-
-def _cholesky(A: Array) -> Array | None:
-    """Return the lower factor in C order, or None if A is not positive definite."""
-    if len(A) < _SERIAL:
-        factor, failed = scipy.linalg.lapack.dpotrf(A.T)
-        return None if failed else factor.T
-    try:
-        return np.linalg.cholesky(A)
-    except LinAlgError:
-        return None
-
-
-def _invert(factor: Array) -> Array:
-    if len(factor) < _SERIAL:
-        return scipy.linalg.lapack.dtrtri(factor.T)[0].T
-    return np.linalg.inv(factor)
-
-
-def _highest(A: Array, count: int) -> tuple[Array, Array]:
-    """Return the highest eigenvalues, in descending order, and their vectors as rows."""
-    if count < len(A) < _SERIAL:
-        values, vectors, *_ = scipy.linalg.lapack.dsyevx(
-            A, 1, "I", il=len(A) - count + 1, iu=len(A)
+    def rounding(self, point: Array) -> float:
+        """Bound what noise, or the ridge against it, can do to a point's cost."""
+        precision, y, cost = self.precision, point[0], self.cost_of(point)
+        ridge = precision.ridge(_LEAST_SHIFT * (1 + max(-y @ point[2], 0)))
+        return ridge * (y @ y) + precision.entries * precision.size_C * abs(cost) * self.magnitude(
+            y
         )
-        return values[:count][::-1], vectors.T[:count][::-1]
-    values, vectors = np.linalg.eigh(A)
-    return values[::-1][:count], vectors.T[::-1][:count]
+
+    def magnitude(self, Y: Array) -> Any:
+        """Return sum(C_ii y_i^2). It is near y'Cy, unless weights cancel."""
+        return Y**2 @ self.diagonals[0]
+
+    def rounding_at(self, w: Array, E: float, G: Array) -> float:
+        """Bound the rounding in any cost, in the caller's units."""
+        y, size = w / self.scale, abs(E) + np.abs(w) @ np.abs(G)
+        noise = self.precision.product_noise(size / self.unit) * self.unit
+        return noise * (1 + y @ y)
+
+    def length(self, y: Array, Cy: Array, diagonal: Array) -> float:
+        """Return the C-norm, or 0 if it is noise. Refuse clearly negative curvature."""
+        square, magnitude = y @ Cy, (y * y) @ diagonal * self.precision.size_C
+        if square < -_COARSEST * magnitude:
+            raise _not_definite(self.D, "w'Cw is negative for some w")
+        return math.sqrt(square) if square > self.precision.entries * magnitude else 0.0
+
+    def check_precision(self, C: Array, gram: Array | None = None) -> None:
+        """Raise if this part of C shows more noise than is assumed.
+
+        C is in an orthonormal basis, where `gram` is its diagonal. Noise that the dtype allows
+        counts once C is singular at that level. Any other shows in a negative eigenvalue.
+        """
+        precision = self.precision
+        if precision.stored > precision.entries:
+            gram = np.diag(C.diagonal()) if gram is None else gram
+            margin = C - precision.stored * precision.size_C * gram
+            if _cholesky(margin, precision.arithmetic) is None:
+                raise _CoarserThanAssumed(precision.stored)
+        elif _cholesky(C, precision.entries * precision.size_C / 2) is None:
+            raise self.coarser(np.linalg.eigvalsh(C)[0], norm(C) ** 2 / len(C))
+
+    def coarser(self, eigenvalue: float, square: Any) -> Exception:
+        """Return what to raise if a part of C, with rows of this squared length, is indefinite."""
+        noise = -eigenvalue / min(max(math.sqrt(square), 1), self.precision.size_C)
+        if not noise < 2 * _COARSEST:  # Noise in the entries gives eigenvalues of twice its size.
+            return _not_definite(self.D, "w'Cw is negative for some w")
+        return _CoarserThanAssumed(_STORED_ROUNDINGS * noise)
+
+    def require_digits(self, point: Array, largest_cost: float = 0.0) -> None:
+        """Refuse a result whose cost may be noise."""
+        precision, y, quadratic = self.precision, point[0], abs(point[0] @ point[2])
+        noise = max(precision.entries, precision.stored / _STORED_ROUNDINGS) / _STORED_ROUNDINGS
+        size_C, size_D = np.minimum(
+            [precision.size_C, precision.size_D], np.count_nonzero(y) ** 0.5
+        )
+        uncertainty = noise * (size_D * (y @ y) + quadratic * size_C * self.magnitude(y))
+        # Weights that spoil the constraints must have more than a low penalty to show for it.
+        holds = base.EPS * self.magnitude(y) < _CONSTRAINT_ERROR
+        cost = quadratic + (self.be * _penalty(y * self.scale) if holds else 0)
+        if uncertainty > max(_UNCERTAIN * cost, _NEGLIGIBLE * max(largest_cost, 1)):
+            raise ValueError(
+                f"C and D have too few digits for a component whose cost is {cost * self.unit:.2g} "
+                f"in magnitude, which noise may move by {uncertainty * self.unit:.2g}. Ask for "
+                f"fewer components, or centre and scale the data{precision.advice}"
+            )
+
+    # Duplicates.
+
+    @cached_property
+    def originals(self) -> Array:
+        """For each point, the first one whose rows of C and D agree with its own.
+
+        Rows that agree give equal generic products. Only if some do is a second product taken.
+        """
+        originals = np.arange(self.N)
+        marks = self._marks(self.probe)
+        if np.diff(np.sort(marks[0])).min(initial=math.inf) > 1:
+            return originals
+        second = self.multiply(base.generic_vectors(1, self.N, seed=2))[:, 0]
+        marks, groups = np.vstack([marks, self._marks(second)]), np.zeros(self.N, np.intp)
+        for mark in marks:
+            order = np.lexsort((mark, groups))
+            groups[order] = np.cumsum(
+                np.r_[0, (np.diff(groups[order]) > 0) | (np.diff(mark[order]) > 1)]
+            )
+        firsts = np.unique(groups, return_index=True)[1][groups]
+        return np.where(np.abs(marks - marks[:, firsts]).max(axis=0) <= 1, firsts, originals)
+
+    @cached_property
+    def is_distinct(self) -> Array:
+        return self.originals == np.arange(self.N)
+
+    def _marks(self, point: Array) -> Array:
+        """Return a point's two products, in units of how far those of duplicates may differ."""
+        precision, products = self.precision, point[1:] / self.scale
+        noise = max(precision.arithmetic, min(precision.stored, _DUPLICATES[1]) / _NOISE_MARGIN)
+        lows, highs = np.sort(products)[:, [self.N // 4, 3 * self.N // 4]].T  # The quartiles.
+        rounding = noise * np.array([precision.size_C, precision.size_D]) / self.scale.max()
+        return products / (rounding + (highs - lows) * _DUPLICATES)[:, None]
+
+
+def _read_problem(
+    C: Any, D: Any, be: Any, errfun: Any, shape: tuple[int, ...], starts: Array
+) -> tuple[_Problem, Array]:
+    """Return the problem, and the starts as points. `shape` is the one that errfun gets."""
+    N, cost = starts.shape[1], None
+    if errfun:  # D and be belong to the user's function, and may be anything.
+        cost, D, be = _user_cost(errfun, shape, D, be), scipy.sparse.csr_array((N, N)), 0.0
+    be = base.as_nonnegative(be, "be")
+    C = C if isinstance(C, base.Matrix) else base.as_matrix(C, "C", N)
+    return _scale_problem(C, base.as_matrix(D, "D", N), be, cost, starts)
+
+
+def _scale_problem(
+    C: base.Matrix, D: base.Matrix, be: float, cost: _Cost | None, starts: Array
+) -> tuple[_Problem, Array]:
+    """Check every entry, in the pass that multiplies a generic probe and the starts."""
+    scale, unit = _equilibrate(C, D)
+    c = np.maximum(C.diagonal, 0)
+    X = np.vstack([base.generic_vectors(1, C.N) * scale, starts])
+    slack = _STORED_ROUNDINGS * _COARSEST
+    CX, exceeded = C.scan(X, scale, np.sqrt(c * (1 + slack) + _diagonal_noise(C)))
+    DX, _ = D.scan(X, scale)
+    most_asymmetry = _OPERATOR_ASYMMETRY if isinstance(C, base.Operator) else _COARSEST
+    if not C.is_symmetric and C.asymmetry > most_asymmetry:
+        raise _not_definite(D, "it differs from its transpose by more than rounding")
+    if exceeded:
+        raise _not_definite(D, "one of its 2 x 2 minors is negative")
+    if not c.any():
+        raise ValueError("C is zero, so no admissible point has w'Cw = 1")
+    points = np.array([X / scale, CX * scale, DX * scale])
+    if not D.diagonal.any():  # As in CCA. Then only the products show the size of D.
+        unit = float(np.abs(points[2, 0]).max() / np.abs(points[1, 0]).max()) or 1.0
+    points[2] /= unit
+    diagonals, probe = np.array([c, D.diagonal / unit]) * scale**2, points[:, 0]
+    precision = _measure_precision(C, D, scale, unit, probe)
+    return _Problem(C, D, be / unit, cost, scale, unit, diagonals, probe, precision), points[:, 1:]
+
+
+def _equilibrate(C: base.Matrix, D: base.Matrix) -> tuple[Array, float]:
+    """Return the scale, and the unit: the size of the lowest quotient D_ii / C_ii."""
+    c, d, unit = C.diagonal, D.diagonal, 1.0
+    base.require_finite(c, "C")
+    base.require_finite(d, "D")
+    if c.min() < -_diagonal_noise(C):
+        raise _not_definite(D, f"its diagonal entry {c.argmin()} is negative")
+    quotients = (d / c)[(c > 0) & (d != 0)]
+    if len(quotients):
+        middle = np.partition(np.abs(quotients), len(quotients) // 2)[len(quotients) // 2]
+        unit = float(max(abs(quotients.min()), _LEAST_UNIT * middle))
+    total = np.maximum(c, 0) + np.abs(d) / unit
+    total[total == 0] = total.max() or 1.0
+    return total**-0.5, unit
+
+
+def _diagonal_noise(C: base.Matrix) -> float:
+    """A diagonal entry that should be zero may be off by this: C may have come from float32."""
+    return _STORED_ROUNDINGS * max(C.spacing, _FLOAT32) * C.diagonal.max()
+
+
+def _measure_precision(
+    C: base.Matrix, D: base.Matrix, scale: Array, unit: float, probe: Array
+) -> _Precision:
+    sizes = np.maximum(1, _lengths(probe[1:]) / norm(probe[0]))
+    index = np.arange(_SAMPLED_ROWS) * C.N // _SAMPLED_ROWS
+    for which, (A, A_unit) in enumerate([(C, 1.0), (D, unit)]):
+        if isinstance(A, base.Dense):  # One product can fall far short, if the rank is low.
+            rows = A.A[index] * scale * (scale[index, None] / A_unit)
+            sizes[which] = max(sizes[which], norm(rows) / math.sqrt(_SAMPLED_ROWS))
+    products = max(C.product_error, D.product_error)
+    arithmetic = _arithmetic_noise(C.N, products)
+    stored = _STORED_ROUNDINGS * max(C.spacing, D.spacing, 0 if C.is_symmetric else C.asymmetry)
+    return _Precision(products, arithmetic, stored, float(sizes[0]), float(sizes[1]), arithmetic)
+
+
+def _arithmetic_noise(N: int, products: float) -> float:
+    """Eigensolvers round in proportion to the norm, which can be sqrt(N) times a row's length."""
+    return max((_ROUNDINGS + 2 * math.sqrt(N)) * base.EPS, _STORED_ROUNDINGS * products)
+
+
+def _not_definite(D: base.Matrix, cause: str) -> ValueError:
+    advice = (
+        "Use a kernel that is positive definite, or set C's negative eigenvalues to zero. If it "
+        "was computed in float32, centre the data and use float64"
+    )
+    if D.diagonal.min() >= 0 and D.diagonal.any():
+        advice = f"Are C and D swapped? C comes first: swap them if so. {advice}"
+    return ValueError(f"C must be symmetric and positive semidefinite, but {cause}. {advice}")
+
+
+# ---- 12. Linear algebra -------------------------------------------------------------------------
+
+_DEPENDENT = 1e-12  # What is left of a unit vector that lies in the span of others.
+_TINY = 1e-150  # Keeps a quotient finite, and its square too.
+_GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and do not resonate with periodic data.
+
+
+def _penalty(w: Array) -> float:
+    return np.abs(w).sum() ** 2 / (w @ w)
+
+
+# These use NumPy's LAPACK. SciPy's has its own pool of threads, and calls that alternate between
+# the two wait milliseconds for each other.
+
+
+def _cholesky(A: Array, ridge: float = 0.0) -> Array | None:
+    """Return the lower factor of A + ridge * I, or None if that is not positive definite."""
+    try:
+        return np.linalg.cholesky(A + ridge * np.eye(len(A)))
+    except np.linalg.LinAlgError:
+        return None
+
+
+def _eigh(A: Array, factor: Any) -> tuple[Array, Array]:
+    """Return the eigenvalues of A against factor @ factor.T, and their vectors as rows."""
+    whiten = np.linalg.inv(factor)
+    values, vectors = np.linalg.eigh(whiten @ A @ whiten.T)
+    return values, vectors.T @ whiten
+
+
+def _lengths(rows: Array) -> Array:
+    return np.sqrt(np.einsum("...i,...i", rows, rows))
 
 
 def _unit_rows(rows: Array) -> Array:
-    return rows / np.maximum(norm(rows, axis=1, keepdims=True), 1e-300)
+    return rows / np.maximum(_lengths(rows), _TINY)[:, None]
 
 
-def _basis(rows: Array, floor: float = _DEPENDENT) -> Array:
-    """Orthonormalise rows in order, leaving out those with no more than `floor` to add."""
-    rows = rows.copy()
-    return rows[: _orthonormalise(rows, 0, np.ones(rows.shape[1]), floor)]
+def _project(vectors: Array, *frames: Array) -> Array:
+    """Remove what lies in the span of orthonormal rows."""
+    for _ in range(2):  # A vector close to that span cancels in the first round.
+        for frame in frames:
+            if len(frame):
+                vectors = vectors - vectors @ frame.T @ frame
+    return vectors
+
+
+def _basis(rows: Array, *frames: Array, floor: float = _DEPENDENT) -> Array:
+    """Orthonormalise rows in order, beyond any frames. Leave out those that add under `floor`."""
+    basis, count = np.empty(rows.shape), 0
+    for row in rows:
+        row = _project(row, *frames, basis[:count])
+        if (length := math.sqrt(row @ row)) > floor:
+            basis[count], count = row / length, count + 1
+    return basis[:count]
 
 
 def _complement(rows: Array) -> Array:
     """Return an orthonormal basis of all that is orthogonal to rows no longer than one."""
     if not len(rows):
         return np.eye(rows.shape[1])
-    rows = _basis(rows)
-    return np.linalg.qr(rows.T, mode="complete")[0].T[len(rows) :]
+    _, lengths, directions = np.linalg.svd(rows)
+    return directions[np.count_nonzero(lengths > _DEPENDENT) :]
 
 
-def _bordered(known: Array, rows: Array) -> Array:
-    """Extend a stack of symmetric matrices by their last rows."""
-    old, size = known.shape[1], rows.shape[2]
+def _bordered(known: Any, rows: Array) -> Array:
+    """Extend each of some symmetric matrices by its last rows."""
+    old, size = len(known[0]), rows.shape[2]
     stack = np.empty((len(rows), size, size))
-    stack[:, :old, :old], stack[:, old:] = known, rows
-    stack[:, :old, old:] = rows[:, :, :old].swapaxes(1, 2)
+    for whole, part in zip(stack, known, strict=True):
+        whole[:old, :old] = part
+    stack[:, old:], stack[:, :old, old:] = rows, rows[:, :, :old].swapaxes(1, 2)
     return stack
 
 
-def _embed(values: Array, index: Array, N: int) -> Array:
+def _embed(values: Array, index: Array | slice, N: int) -> Array:
     full = np.zeros((*values.shape[:-1], N))
     full[..., index] = values
     return full
 
 
 def _largest(values: Array, count: int) -> Array:
-    return np.argpartition(values, -count)[-count:]
+    return np.argpartition(values, -min(count, len(values)))[-count:]
 
 
-# ---- Options and input checks -------------------------------------------------------------------
+# ---- 13. Options and input ----------------------------------------------------------------------
+
+_DEFAULT_TOL = 1e-4  # Under "auto", a lower tol tightens the goals in proportion,
+_TIGHTEST = 1e-6  # by this factor at most, which takes them down to rounding.
+_MAX_COUNT = 2**62  # A larger limit means the same, and would overflow a kernel's integers.
+_MAX_EFFORT = 1e4  # That is minutes for each component.
 
 
 @dataclass(frozen=True)
@@ -1332,23 +3579,16 @@ class _Options:
     Nit_inner: int = 500
     Nit_restart: int = 0
     reduction: bool = False
-    tol: tuple[float, ...] = (1e-4, 1e-4, 1e-3)
+    tol: tuple[float, ...] = (_DEFAULT_TOL, _DEFAULT_TOL, 1e-3)
     verbose: bool = True
     symmetry: bool = True
     errfun: Any = None  # None stands for the built-in cost.
     method: str = "auto"
-
-    @property
-    def eighth(self) -> float:
-        """An eighth of the line search's interval."""
-        return math.pi / (8 if self.symmetry else 4)
-
-    def restarts(self, iteration: int) -> bool:
-        return not iteration or (self.Nit_restart > 0 and iteration % self.Nit_restart == 0)
+    effort: float = 1.0
 
     def goal(self, default: float) -> float:
         """Return the optimality to aim for: `tol` can tighten it, and never loosens it."""
-        return default * min(max(min(self.tol[:2]) / 1e-4, 1e-6), 1.0)
+        return default * min(max(min(self.tol[:2]) / _DEFAULT_TOL, _TIGHTEST), 1.0)
 
 
 def _read_options(opt: Any, keywords: dict[str, Any]) -> _Options:
@@ -1357,9 +3597,11 @@ def _read_options(opt: Any, keywords: dict[str, Any]) -> _Options:
 
 
 def _unwrap(value: Any) -> Any:
-    """Take a value out of the one-element arrays that loadmat puts around it."""
+    """Take a value out of the arrays that loadmat puts around it, or splits a string into."""
     while isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "OU":
         value = value.item()
+    if isinstance(value, np.ndarray) and value.dtype == "U1":
+        return "".join(value.ravel())
     return value
 
 
@@ -1389,6 +3631,10 @@ def _read_field(name: str, value: Any) -> Any:
         if len(tol) != 3:
             raise ValueError(f"tol must hold three numbers, for w, cost and reduction: {value!r}")
         return tuple(base.as_nonnegative(entry, name) for entry in tol)
+    if name == "effort":
+        if (effort := base.as_nonnegative(value, name)) > _MAX_EFFORT:
+            raise ValueError(f"effort must be at most {_MAX_EFFORT:g}, not {effort:g}")
+        return effort
     if name == "method":
         if not isinstance(value, str) or value not in ("auto", "classic"):
             raise ValueError(f"method must be 'auto' or 'classic', not {value!r}")
@@ -1404,10 +3650,10 @@ def _read_field(name: str, value: Any) -> Any:
 
 
 def _read_count(value: Any, name: str, least: int) -> int:
-    number = base.as_real(value, name)
+    number = base.as_real(min(value, _MAX_COUNT) if isinstance(value, int) else value, name)
     if number.size != 1 or not number.item().is_integer() or number.item() < least:
         raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}")
-    return int(number.item())
+    return min(int(number.item()), _MAX_COUNT)
 
 
 def _read_sizes(n_components: Any, max_support: Any, N: int, options: _Options) -> tuple[int, int]:
@@ -1443,10 +3689,12 @@ def _read_constraints(W: Any, N: int) -> Array:
     if W.ndim > 2 or len(W) != N:
         raise ValueError(f"W has shape {W.shape}, but needs {N} rows, one for each weight in w")
     base.require_finite(W, "W")
-    return np.ascontiguousarray(W.T) / np.maximum(np.abs(W).max(axis=0), 1e-300)[:, None]
+    return np.ascontiguousarray(W.T) / np.maximum(np.abs(W).max(axis=0), math.ulp(0))[:, None]
 
 
-def _user_cost(errfun: Any, shape: tuple[int, ...], D: Any, be: float) -> _Cost:
+def _user_cost(errfun: Any, shape: tuple[int, ...], D: Any, be: Any) -> _Cost:
+    """Wrap errfun. Where it gives NaN or Inf, the cost is Inf and the gradient zero."""
+
     def cost(w: Array) -> tuple[float, Array]:
         pair = errfun(w.reshape(shape).copy(), D, be)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -1457,538 +3705,15 @@ def _user_cost(errfun: Any, shape: tuple[int, ...], D: Any, be: float) -> _Cost:
                 f"errfun must return one number and a gradient of shape {shape}, "
                 f"not shapes {E.shape} and {np.shape(pair[1])}"
             )
-        base.require_finite(E, "errfun's E")
-        base.require_finite(G, "errfun's G")
-        return E.item(), G
+        finite = math.isfinite(E.item()) and np.isfinite(G).all()
+        return (E.item(), G) if finite else (math.inf, np.zeros(len(w)))
 
     return cost
 
 
-# ---- Kernels: projections -----------------------------------------------------------------------
-
-
-@base.jit
-def _dot(a: Array, b: Array, mask: Array) -> float:
-    total = 0.0
-    for i in range(len(a)):
-        total += a[i] * b[i] * mask[i]
-    return total
-
-
-@base.jit
-def _project(v: Array, Q: Array, mask: Array) -> None:
-    """Subtract from v its least-squares fit by the rows of Q, which are orthonormal on `mask`."""
-    for _ in range(2):  # A vector close to the span of Q cancels in the first round.
-        for row in range(len(Q)):
-            weight = _dot(Q[row], v, mask)
-            for i in range(len(v)):
-                v[i] -= weight * Q[row, i]
-
-
-@base.jit
-def _orthonormalise(Q: Array, done: int, mask: Array, floor: float) -> int:
-    """Continue Gram-Schmidt after `done` rows. Pack the independent ones, and return how many.
-
-    Kernels pass np.intp(0), because numba would compile this again for a literal 0.
-    """
-    for row in range(done, len(Q)):
-        v = Q[row]
-        _project(v, Q[:done], mask)
-        length = math.sqrt(_dot(v, v, mask))
-        if length > floor:
-            for i in range(len(v)):
-                Q[done, i] = v[i] / length
-            done += 1
-    return done
-
-
-# ---- Kernels: conjugate gradients ---------------------------------------------------------------
-
-
-@base.jit
-def _conjugate(
-    point: Array, G: Array, g: Array, d: Array, frame: Array, free: Array, restart: bool
-) -> float:
-    """Update the projected gradient g and the Polak-Ribiere direction d, and return |g|."""
-    old, old_square = np.empty(len(g)), 0.0
-    length, n_free = math.sqrt(_dot(point[1], point[1], free)), 0.0
-    for i in range(len(g)):
-        frame[-1, i] = point[1, i] * free[i] / length
-        old_square += g[i] * g[i]
-        old[i], g[i], d[i] = g[i] * free[i], G[i] * free[i], d[i] * free[i]
-        n_free += free[i]
-    Q = frame[: _orthonormalise(frame, len(frame) - 1, free, _DEPENDENT)]
-    if len(Q) >= n_free:
-        return 0.0
-    _project(g, Q, free)
-    square, beta = _dot(g, g, free), 0.0
-    if not restart:
-        _project(old, Q, free)
-        _project(d, Q, free)
-        beta = max((square - _dot(g, old, free)) / old_square, 0.0)
-        if beta * _dot(d, g, free) >= square:  # It would lead uphill.
-            beta = 0.0
-    for i in range(len(g)):
-        d[i] = beta * d[i] - g[i]
-    return math.sqrt(square)
-
-
-@base.jit
-def _rotate(point: Array, tangent: Array, angle: float, length: float, direction: Array) -> None:
-    """Move along the ellipse, and carry the direction along."""
-    cos, sin, square = math.cos(angle), math.sin(angle), 0.0
-    for i in range(len(direction)):
-        direction[i] = length * (cos * tangent[0, i] - sin * point[0, i])
-        for row in range(3):
-            point[row, i] = cos * point[row, i] + sin * tangent[row, i]
-        square += point[0, i] * point[1, i]
-    for row in range(3):
-        for i in range(len(direction)):
-            point[row, i] /= math.sqrt(square)
-
-
-def _along(curve: Any, angle: float) -> tuple[float, float]:
-    """Return the cost and its slope on the ellipse. From Python, `curve` is a user's cost."""
-    return curve(angle)
-
-
-@overload(_along, jit_options={"fastmath": {"reassoc", "contract"}, "error_model": "numpy"})
-def _along_built_in(curve: Any, angle: float) -> Any:
-    """In compiled code `curve` holds the ellipse, so that one line search serves both."""
-
-    def along(curve: Any, angle: float) -> tuple[float, float]:
-        (point, tangent, be), cos, sin = curve, math.cos(angle), math.sin(angle)
-        l1 = l2 = quadratic = slope_l1 = half_slope_l2 = half_slope = 0.0
-        for i in range(point.shape[1]):
-            w, Dw = cos * point[0, i] + sin * tangent[0, i], cos * point[2, i] + sin * tangent[2, i]
-            u = cos * tangent[0, i] - sin * point[0, i]
-            l1 += abs(w)
-            l2 += w * w
-            quadratic += w * Dw
-            slope_l1 += u * ((w > 0) - (w < 0))
-            half_slope_l2 += u * w
-            half_slope += u * Dw
-        ratio = l1 / l2
-        half_slope += be * ratio * (slope_l1 - ratio * half_slope_l2)
-        return quadratic + be * ratio * l1, 2 * half_slope
-
-    return along
-
-
-@base.jit
-def _line_search(curve: Any, E: float, slope: float, step: float, scan: int, budget: int) -> float:
-    """Descend from angle 0, then from each of `scan` multiples of `step` that is clearly lower."""
-    best, lowest, a = 0.0, E, 0.0
-    for k in range(scan + 1):
-        if k:
-            if budget < 1:
-                break
-            a = step * ((k + 1) // 2 if k % 2 else -k // 2)
-            E, slope = _along(curve, a)
-            budget -= 1
-            if lowest - 1e-10 * abs(lowest) <= E:
-                continue
-        # Step downhill until a minimum lies between a and b, then close in by secants.
-        # Stopping just short of a kink keeps the sign of that weight clear of rounding.
-        flat, reach, b, slope_b = 1e-3 * abs(slope), step, math.inf, 0.0
-        while budget > 0 and abs(slope) > flat and abs(b - a) > 1e-4 * abs(a) + 1e-15:
-            if b == math.inf:
-                t = a - math.copysign(reach, slope)
-                reach *= 2
-            elif slope * slope_b < 0:
-                t = a + (b - a) * min(max(slope / (slope - slope_b), 0.1), 0.9)
-            else:
-                t = a + (b - a) / 4
-            E_t, slope_t = _along(curve, t)
-            budget -= 1
-            if E_t >= E:
-                b, slope_b = t, slope_t
-            else:
-                if slope * slope_t < 0:
-                    b, slope_b = a, slope
-                a, E, slope = t, E_t, slope_t
-        best, lowest = a, E
-    return best
-
-
-# ---- Kernels: the support -----------------------------------------------------------------------
-
-
-@base.jit
-def _measure(point: Array, scale: Array) -> tuple[float, float, float]:
-    """Return y'Dy, |w|_1 and |w|_2^2."""
-    quadratic = l1 = l2 = 0.0
-    for i in range(len(scale)):
-        w = scale[i] * point[0, i]
-        quadratic += point[0, i] * point[2, i]
-        l1 += abs(w)
-        l2 += w * w
-    return quadratic, l1, l2
-
-
-@base.jit
-def _evaluate(problem: Any, y: Array, point: Array) -> float:
-    """Scale y on to the ellipsoid, fill `point` with it and its products, and return its cost."""
-    (blocks, _, scale, be), square = problem, 0.0
-    for i in range(len(y)):
-        point[1, i] = point[2, i] = 0.0
-    for i in range(len(y)):
-        if y[i] != 0:
-            for j in range(len(y)):
-                point[1, j] += y[i] * blocks[0, i, j]
-                point[2, j] += y[i] * blocks[1, i, j]
-    for i in range(len(y)):
-        square += y[i] * point[1, i]
-    factor = 1 / math.sqrt(square)
-    for i in range(len(y)):
-        y[i] *= factor
-        point[0, i], point[1, i], point[2, i] = y[i], point[1, i] * factor, point[2, i] * factor
-    quadratic, l1, l2 = _measure(point, scale)
-    return quadratic + be * l1 * l1 / l2
-
-
-@base.jit
-def _restrain(y: Array, normals: Array) -> bool:
-    """Make y orthogonal to the normals on its own support, and say if anything is left."""
-    frame, mask, before = np.empty((len(normals), len(y))), np.empty(len(y)), 0.0
-    for i in range(len(y)):
-        mask[i], before = y[i] != 0, max(before, abs(y[i]))
-        for row in range(len(normals)):
-            frame[row, i] = normals[row, i] * mask[i]
-    _project(y, frame[: _orthonormalise(frame, np.intp(0), mask, _DEPENDENT)], mask)
-    for i in range(len(y)):
-        y[i] *= abs(y[i]) > 1e-14 * before
-    return _dot(y, y, mask) > 1e-6 * before**2
-
-
-@base.jit
-def _slopes(
-    point: Array, normals: Array, scale: Array, signs: Array, be: float, slopes: Array
-) -> float:
-    """Fill in the slopes net of the multipliers, in units of the l1 threshold.
-
-    At a stationary point they are 0 where the sign is set, and at most 1 in size elsewhere.
-    Return the largest departure from that.
-    """
-    quadratic, l1, l2 = _measure(point, scale)
-    ratio, M, N = l1 / l2, len(normals), len(scale)
-    frame, mask = np.empty((M + 1, N)), np.empty(N)
-    for i in range(N):
-        mask[i] = abs(signs[i])
-        smooth = (point[2, i] - quadratic * point[1, i]) / (be * ratio)
-        slopes[i] = smooth + scale[i] * (signs[i] - ratio * scale[i] * point[0, i])
-        for row in range(M):
-            frame[row, i] = normals[row, i]
-    length = math.sqrt(_dot(point[1], point[1], mask))
-    for i in range(N):
-        frame[M, i] = point[1, i] / length
-    _project(slopes, frame[: _orthonormalise(frame, np.intp(0), mask, _DEPENDENT)], mask)
-    worst = 0.0
-    for i in range(N):
-        slopes[i] /= scale[i]
-        worst = max(worst, abs(slopes[i]) - 1 + mask[i])
-    return worst
-
-
-@base.jit
-def _admit(C: Array, y: Array, slopes: Array, signs: Array, goal: float, cycling: bool) -> bool:
-    """Give signs to the zero weights with the steepest slopes. Say if there is nothing to do.
-
-    If steps are `cycling` among weights that cannot move, admit only the first: Bland's rule.
-    """
-    residual, size = 0.0, 0
-    for i in range(len(y)):
-        if signs[i] != 0:
-            residual, size = max(residual, abs(slopes[i])), size + 1
-    quota, idle = 1 if cycling else 2 + size // 3, residual <= goal
-    while quota:
-        j, steepest = -1, 1 + max(goal, residual)
-        for i in range(len(y)):
-            if signs[i] == 0 and abs(slopes[i]) > steepest and not (cycling and j >= 0):
-                j, steepest = i, abs(slopes[i])
-        if j < 0:
-            break
-        sign = -math.copysign(1.0, slopes[j])
-        for i in range(len(y)):
-            # Opposite weights on twins would grow without bound and change only the penalty.
-            twin = signs[i] != 0 and C[j, i] ** 2 > (1 - 1e-9) * C[i, i] * C[j, j]
-            if twin and (y[i] == 0 or sign * signs[i] * C[j, i] < 0):
-                sign = slopes[j] = 0.0
-        if sign != 0:
-            signs[j], quota, idle = sign, quota - 1, False
-            slopes[j] += sign
-    return idle
-
-
-@base.jit
-def _model(
-    problem: Any, point: Array, signs: Array, slopes: Array, free: Array, model: Any
-) -> tuple[int, float]:
-    """Fill in half the Hessian and gradient on the tangent space of the `free` weights.
-
-    Along the `frame` of normals the Hessian is set positive. Return the rank of the frame, and
-    the size of the penalty's concave part.
-    """
-    (blocks, normals, scale, be), (hessian, frame, gradient) = problem, model
-    quadratic, l1, l2 = _measure(point, scale)
-    k, M, ratio, concavity, largest = len(free), len(normals), l1 / l2, 0.0, 0.0
-    bend, ones, pull = np.empty(k), np.empty(k), np.empty(k)
-    for a in range(k):
-        i = free[a]
-        bend[a], ones[a] = scale[i] * (signs[i] - 2 * ratio * scale[i] * point[0, i]), 1.0
-        gradient[a], frame[M, a] = be * ratio * scale[i] * slopes[i], point[1, i]
-        for row in range(M):
-            frame[row, a] = normals[row, i]
-    for a in range(k):
-        i = free[a]
-        for b in range(k):
-            smooth = blocks[1, i, free[b]] - quadratic * blocks[0, i, free[b]]
-            hessian[a, b] = smooth + be / l2 * bend[a] * bend[b]
-        concave = be * (ratio * scale[i]) ** 2
-        largest, concavity = max(largest, abs(hessian[a, a]) + concave), max(concavity, concave)
-        hessian[a, a] -= concave
-    length = math.sqrt(_dot(frame[M], frame[M], ones))
-    for a in range(k):
-        frame[M, a] /= length
-    rank = _orthonormalise(frame, np.intp(0), ones, _DEPENDENT)
-    _project(gradient, frame[:rank], ones)
-    for row in range(rank):  # H becomes P H P + largest * q q', with P = I - q q'.
-        q = frame[row]
-        for a in range(k):
-            pull[a] = _dot(hessian[a], q, ones)
-        half = (_dot(pull, q, ones) + largest) / 2
-        for a in range(k):
-            pull[a] -= half * q[a]
-        for a in range(k):
-            for b in range(k):
-                hessian[a, b] -= q[a] * pull[b] + pull[a] * q[b]
-    return rank, concavity
-
-
-@base.jit
-def _solve_triangle(factor: Array, z: Array, transpose: bool) -> None:
-    for n in range(len(z)):
-        a = len(z) - 1 - n if transpose else n
-        total = z[a]
-        for b in range(0 if transpose else a):
-            total -= factor[a, b] * z[b]
-        z[a] = total = total / factor[a, a]
-        for b in range(a if transpose else 0):
-            z[b] -= total * factor[a, b]
-
-
-@base.jit
-def _walk(
-    factor: Array, frame: Array, stops: Array, state: Array, i: int, n_stops: int
-) -> tuple[int, int]:
-    """Walk towards the model's minimum. Stop each weight that reaches zero, and clear its `held`.
-
-    In the coordinates of the Cholesky factor a stop is one more projection, so one factorisation
-    serves any number of them. Start with i = -1, and minus the gradient in `rest`. To let Ctrl-C
-    in, a long walk returns early with the next weight to stop, and is resumed from there.
-    """
-    y, held, step, rest, moving, ones = state[0], state[1], state[2], state[3], state[4], state[5]
-    k, move, rounding = len(y), np.empty(len(y)), 1e-15 * math.sqrt(_dot(y, y, ones))
-    for _ in range(1 + 10**8 // k**2):
-        z = rest if i < 0 else stops[n_stops]
-        for a in range(0 if i < 0 else k):
-            z[a] = a == i
-        _project(z, frame, ones)
-        _solve_triangle(factor, z, np.bool_(False))
-        if i >= 0:
-            moving[i] = 0.0
-            # A weight that the constraints hold still keeps its sign: its move was rounding.
-            if _orthonormalise(stops[: n_stops + 1], n_stops, ones, 1e-13 / factor[i, i]) > n_stops:
-                held[i], step[i], n_stops = 0.0, -y[i], n_stops + 1
-                _project(rest, stops[n_stops - 1 : n_stops], ones)
-        for a in range(k):
-            move[a] = rest[a]
-        _solve_triangle(factor, move, np.bool_(True))
-        _project(move, frame, ones)
-        i, reach = -1, 1.0
-        for a in range(k):
-            move[a] *= moving[a] * (y[a] != 0 or abs(move[a]) > rounding)
-            if held[a] * move[a] < 0 and held[a] * (y[a] + step[a] + reach * move[a]) < 0:
-                i, reach = a, max(-(y[a] + step[a]) / move[a], 0.0)
-        for a in range(k):
-            step[a] += reach * move[a]
-            rest[a] *= 1 - reach
-        if i < 0:
-            break
-    return i, n_stops
-
-
-@base.jit
-def _reach(normals: Array, y: Array, signs: Array, d: Array) -> float:
-    """Return how far y may move along d before a sign changes, or rounding breaks a constraint."""
-    reach, largest = 256.0, 0.0
-    for i in range(len(y)):
-        largest = max(largest, abs(y[i]))
-        if signs[i] * d[i] < (0 if y[i] else -1e-15):
-            reach = min(reach, -y[i] / d[i])
-    for row in range(len(normals)):
-        error = leak = 0.0
-        for i in range(len(y)):
-            error, leak = error + normals[row, i] * y[i], leak + normals[row, i] * d[i]
-        reach = min(reach, max(1e-11 * largest - abs(error), 1e-14 * largest) / abs(leak))
-    return reach
-
-
-@base.jit
-def _advance(problem: Any, limit: float, point: Array, move: Any, y: Array, signs: Array) -> float:
-    """Move y by a multiple of a step, within its signs. Return the gain, or -1 past `limit`."""
-    (blocks, normals, scale, be), (free, held, step) = problem, move
-    quadratic, l1, l2 = _measure(point, scale)
-    yC = yD = dC = dD = d1 = y2 = d2 = largest = 0.0
-    spread = np.empty(len(y))
-    for i in range(len(y)):
-        spread[i], largest = 0.0, max(largest, abs(y[i]))
-    for a in range(len(free)):
-        i, d = free[a], step[a]
-        spread[i], Cd, Dd = d, blocks[0, i, i] * d / 2, blocks[1, i, i] * d / 2
-        for j in range(i):
-            Cd += blocks[0, i, j] * spread[j]
-            Dd += blocks[1, i, j] * spread[j]
-        dC, dD = dC + 2 * d * Cd, dD + 2 * d * Dd
-        yC, yD, d1 = yC + d * point[1, i], yD + d * point[2, i], d1 + d * scale[i] * signs[i]
-        y2, d2 = y2 + d * y[i] * scale[i] ** 2, d2 + (d * scale[i]) ** 2
-    # Along the step, the change in cost is a ratio of quadratics, free of cancellation.
-    reach = _reach(normals, y, signs, spread)
-    penalty, t, best, gain = l1 * l1 / l2, min(reach, 1.0), 0.0, 0.0
-    for _ in range(100):
-        square = 1 + t * (2 * yC + t * dC)
-        change = t * (2 * (yD - quadratic * yC) + t * (dD - quadratic * dC)) / square
-        rise = t * (2 * (l1 * d1 - penalty * y2) + t * (d1 * d1 - penalty * d2))
-        change += be * rise / (l2 + t * (2 * y2 + t * d2))
-        if -change > gain and square > 0.5:
-            best, gain, t = t, -change, min(2 * t, reach)
-        elif best:
-            break
-        else:
-            t /= 2
-    square, magnitude = 1 + best * (2 * yC + best * dC), 0.0
-    for a in range(len(free)):
-        magnitude += blocks[0, free[a], free[a]] * (y[free[a]] + best * step[a]) ** 2
-    if magnitude > limit * square and best:
-        return -1.0
-    for a in range(len(free)):
-        i = free[a]
-        moved = y[i] + best * step[a]
-        if signs[i] * moved < 1e-14 * largest:
-            if y[i] != 0 or held[a] == 0:
-                signs[i] = 0.0
-            moved = 0.0
-        y[i] = moved
-    return gain
-
-
-@base.jit
-def _pursue(metric: Array, feature: Array, path: Array, columns: Array, basis: Array) -> int:
-    """Fill row k of `path` with a greedy solution of metric @ y = feature on k + 1 points.
-
-    This is a pivoted Cholesky factorisation. Return the number of rows filled.
-    """
-    m = len(feature)
-    residual, rest = np.empty(m), np.empty(m)
-    for i in range(m):
-        residual[i], rest[i] = feature[i], metric[i, i]
-    for k in range(len(path)):
-        j, score = -1, 0.0
-        for i in range(m):
-            if rest[i] > 1e-10 * abs(metric[i, i]) and residual[i] ** 2 > score * rest[i]:
-                j, score = i, residual[i] ** 2 / rest[i]
-        if j < 0:
-            return k
-        root = math.sqrt(rest[j])
-        basis[k, j] = 1 / root
-        for i in range(m):
-            columns[k, i] = metric[j, i] / root
-        for earlier in range(k):
-            weight = columns[earlier, j] / root
-            for i in range(m):
-                columns[k, i] -= weight * columns[earlier, i]
-                basis[k, i] -= weight * basis[earlier, i]
-        weight = residual[j] / root
-        for i in range(m):
-            path[k, i] = weight * basis[k, i] + (path[k - 1, i] if k else 0.0)
-            residual[i] -= weight * columns[k, i]
-            rest[i] -= columns[k, i] ** 2
-        rest[j] = 0.0
-    return len(path)
-
-
-@base.jit
-def _border(borders: Array, values: Array, diagonals: Array, floor: float, count: int) -> None:
-    """For each point, form the arrow matrix that it would make, and bound its lowest eigenvalues.
-
-    On entry `borders` holds the products of C and D with the support's eigenvectors, above a spare
-    row. Then borders[1] holds the arrows' last rows, and borders[0, -1] lower bounds on the sums of
-    their `count` lowest eigenvalues.
-    """
-    size, N, bounds, corners = len(values), borders.shape[2], borders[0, -1], borders[1, -1]
-    rest, top = np.empty(N), np.empty(N)
-    for i in range(N):
-        rest[i], corners[i] = diagonals[0, i], diagonals[1, i]
-    for k in range(size):
-        for i in range(N):
-            p, q = borders[0, k, i], borders[1, k, i]
-            rest[i] -= p * p
-            corners[i] += p * (values[k] * p - 2 * q)
-            borders[1, k, i] = q - values[k] * p
-    for i in range(N):  # A negative squared distance from the support shows how coarse C is.
-        floor = max(floor, -10 * rest[i])
-    for i in range(N):
-        bounds[i] = 0.0 if rest[i] > 1e-9 * diagonals[0, i] + floor else math.inf
-        rest[i] = 1 / math.sqrt(max(rest[i], floor))
-        corners[i] = top[i] = corners[i] * rest[i] * rest[i]
-    # Fold the higher eigenvalues into the tip, at the least favourable place: values[last].
-    last = min(count, size) - 1
-    for k in range(size):
-        weight = 1 / max(values[k] - values[last], 1e-100) if k > last else 0.0
-        for i in range(N):
-            borders[1, k, i] *= rest[i]
-            top[i] -= weight * borders[1, k, i] ** 2
-    for i in range(N):
-        if size < count:
-            bounds[i] += top[i]
-        else:  # The 2 x 2 corner gives a lower bound on the one eigenvalue that is left out.
-            half, edge = (top[i] - values[last]) / 2, borders[1, last, i] ** 2
-            root = math.sqrt(half * half + edge)
-            bounds[i] += values[last] - (edge / (root + half) if half > 0 else root - half)
-            top[i] = values[last] + max(half + root, 0.0)
-    for k in range(last + (size < count)):
-        for i in range(N):
-            gain = borders[1, k, i] ** 2 / max(top[i] - values[k], 1e-100)
-            bounds[i] += values[k] - (gain if size >= count else 0.0)
-
-
-@base.jit
-def _best_arrow(borders: Array, values: Array, count: int, to_beat: float) -> tuple[int, float]:
-    """Solve the arrows of `_border` in order of their bounds, until none left can win."""
-    size, bounds, best = len(values), borders[0, -1], -1
-    squares = np.empty(size)
-    while True:
-        point, bound = -1, to_beat - 1e-13 * abs(to_beat) if best >= 0 else to_beat
-        for i in range(len(bounds)):
-            if bounds[i] < bound:
-                point, bound = i, bounds[i]
-        if point < 0:
-            return best, to_beat
-        if size < count:  # All the eigenvalues count, so the bound is the trace.
-            return point, bound
-        tip, total, bounds[point] = borders[1, size, point], 0.0, math.inf
-        floor = min(values[0], tip)
-        for k in range(size):
-            squares[k] = borders[1, k, point] ** 2
-            floor -= abs(borders[1, k, point])
-        for root in range(count):  # Bisect the secular equation between its poles.
-            low, high = values[root - 1] if root else floor, values[root]
-            for _ in range(56):
-                middle = (low + high) / 2
-                secular = tip - middle
-                for k in range(size):
-                    secular -= squares[k] / (values[k] - middle)
-                low, high = (middle, high) if secular > 0 else (low, middle)
-            total += high
-        if total < to_beat:
-            best, to_beat = point, total
+def _require_finite_start(E: float) -> None:
+    if math.inf == E:
+        raise ValueError(
+            "errfun's E or G holds NaN or Inf at the start, once that meets the constraints: "
+            "start from a w inside the cost's domain"
+        )

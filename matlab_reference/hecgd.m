@@ -20,7 +20,9 @@ normals = orthonormal(unit_columns(CW));
 free = true(N, 1);
 w = project(w, normals, free);
 w = w / sqrt(w' * C * w);
-[E, G] = opt.errfun(w, D, be);
+cost = @(v) finite_cost(v, D, be, opt.errfun);
+[E, G] = cost(w);
+if isinf(E), error('hecgd:start', 'errfun is not finite at the start'); end
 elg = E;
 plg = w;
 
@@ -41,18 +43,15 @@ for it = 1:opt.Nit
     if ~(d' * C * d > 0), break; end
     len = sqrt(d' * C * d);
     u = d / len;
-    along = @(a) on_ellipse(a, w, u, D, be, opt.errfun);
+    along = @(a) on_ellipse(a, w, u, cost);
     a = line_search(along, E, G' * u, span, opt.Nit_inner);
     d = len * (cos(a) * u - sin(a) * w);
     w = cos(a) * w + sin(a) * u;
 
-    dropped = false;
-    if opt.reduction
-        [w, free, dropped] = reduce(w, C, normals, free, opt.tol(3));
-    end
+    if opt.reduction, [w, free] = reduce(w, C, normals, free, opt.tol(3), cost); end
     w = w / sqrt(w' * C * w);
-    [E, G] = opt.errfun(w, D, be);
-    if ~dropped, E = min(E, elg(end)); end  % Any rise is rounding in the rescaling.
+    [E, G] = cost(w);
+    if E - elg(end) <= 1e-12 * (abs(E) + abs(w)' * abs(G)), E = min(E, elg(end)); end  % Rounding.
 
     settled = max(abs(w - plg(:, end))) < opt.tol(1) && abs(E - elg(end)) < opt.tol(2);
     elg(end + 1) = E; %#ok<AGROW>
@@ -97,22 +96,30 @@ v = v - Q * (Q' * v);
 end
 
 
-function [w, free, dropped] = reduce(w, C, normals, free, threshold)
-% Drop the small weights for good, unless no admissible point would remain.
+function [w, free] = reduce(w, C, normals, free, threshold, cost)
+% Drop the small weights for good, unless no admissible point with a finite cost would remain.
 keep = free & abs(w) >= threshold;
-dropped = any(keep ~= free);
-if ~dropped, return; end
+if isequal(keep, free), return; end
 v = project(w, orthonormal(bsxfun(@times, normals, keep)), keep);
-dropped = v' * C * v > 1e-12;
-if dropped
+if v' * C * v > 1e-12 && isfinite(cost(v / sqrt(v' * C * v)))
     w = v;
     free = keep;
 end
 end
 
 
-function [E, slope] = on_ellipse(a, w, u, D, be, errfun)
-[E, G] = errfun(cos(a) * w + sin(a) * u, D, be);
+function [E, G] = finite_cost(w, D, be, errfun)
+% Outside the cost's domain a step is too long. There, log and sqrt give complex numbers.
+[E, G] = errfun(w, D, be);
+if ~(isreal(E) && isreal(G) && isfinite(E) && all(isfinite(G)))
+    E = Inf;
+    G = zeros(size(w));
+end
+end
+
+
+function [E, slope] = on_ellipse(a, w, u, cost)
+[E, G] = cost(cos(a) * w + sin(a) * u);
 slope = G' * (cos(a) * u - sin(a) * w);
 end
 

@@ -1,9 +1,13 @@
+import math
 import os
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
+
+import errsokm
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -21,6 +25,15 @@ def octave():
         assert done.returncode == 0, done.stderr
 
     return run
+
+
+@pytest.fixture
+def second_thread(monkeypatch):
+    """Yield a size at which dense products use a second thread, and fail unless one is started."""
+    started, start = [], threading.Thread.start
+    monkeypatch.setattr(threading.Thread, "start", lambda self: (started.append(1), start(self)))
+    yield math.isqrt(errsokm._THREADED) + 1
+    assert started, "the second thread never ran"
 
 
 def pytest_addoption(parser):

@@ -116,9 +116,28 @@ def violation(points, C, W=None):
     return max(worst, np.abs(W.T @ products / np.sqrt((W * (C @ W)).sum(axis=0))[:, None]).max())
 
 
+def distinct(C, D, W):
+    """Return C and D on one point of each set of duplicates, and W with their weights added."""
+    _, firsts, labels = np.unique(C, axis=0, return_index=True, return_inverse=True)
+    merged = np.zeros((len(firsts), W.shape[1]))
+    np.add.at(merged, labels.ravel(), W)
+    return C[np.ix_(firsts, firsts)], D[np.ix_(firsts, firsts)], merged
+
+
+def assert_descends(result, D, be):
+    """Recompute the cost of each logged point. `elg` is that cost, which rises only by rounding."""
+    points = result.plg.T
+    costs = np.array([yardstick.cost(w, D, be) for w in points])
+    terms = np.array([yardstick.cost(np.abs(w), abs(D), be) for w in points])
+    rounding = 1e-12 * np.maximum(terms, np.r_[0, terms[:-1]])
+    assert np.all(np.abs(result.elg - costs) <= rounding), "elg is not the cost of plg"
+    assert np.all(np.diff(costs) <= rounding[1:]), "the cost rose"
+    assert np.all(np.diff(result.elg) <= 0)
+
+
 def assert_minimum(result, C, D, be, W=None):
     assert result.converged, result.message
     assert yardstick.optimality(result.w, C, (D + D.T) / 2, be, W) <= 1e-5
     assert violation(result.plg, C, W) <= 1e-9
-    assert np.all(np.diff(result.elg) <= 0)
+    assert_descends(result, D, be)
     np.testing.assert_allclose(result.elg[-1], yardstick.cost(result.w.ravel(), D, be), rtol=1e-9)

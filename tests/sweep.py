@@ -1,12 +1,16 @@
-"""Random problems, many of them nasty. Run all 1,000 with: python tests/sweep.py"""
+"""Random problems, many of them nasty, and ordinary data. Run all 3,400: python tests/sweep.py"""
 
 import sys
 import warnings
 from collections import Counter
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 import numpy as np
 import scipy.linalg
 
+import ordinary
 import problems
 import yardstick
 from hecgd import ConvergenceWarning
@@ -88,10 +92,11 @@ def check(seed):
         warnings.simplefilter("ignore", ConvergenceWarning)
         result = problems.solve(rng.standard_normal(N), C, D, be, W, method=method)
     assert np.isfinite(result.plg).all() and np.isfinite(result.optimality)
-    assert np.all(np.diff(result.elg) <= 0)
+    problems.assert_descends(result, D, be)
     assert problems.violation(result.plg, C, W) <= (1e-9 if family in WELL_CONDITIONED else 1e-3)
     if method == "auto" and result.converged and be:
-        assert yardstick.optimality(result.w, C, symmetric, be, W if W.size else None) <= 1e-5
+        C, symmetric, weights = problems.distinct(C, symmetric, np.c_[result.w, W])
+        assert yardstick.optimality(weights[:, 0], C, symmetric, be, weights[:, 1:]) <= 1e-5
     elif method == "auto" and result.converged:
         slack = 1e-7 if family in WELL_CONDITIONED else 1e-4
         assert result.w @ D @ result.w <= lowest + slack * abs(lowest)
@@ -99,6 +104,6 @@ def check(seed):
 
 
 if __name__ == "__main__":
-    endings = Counter(map(check, range(int(sys.argv[1]) if sys.argv[1:] else 1000)))
-    for ending, count in sorted(endings.items()):
-        print(f"{count:4d}", *ending)
+    for judge, count in ((check, 1000), (ordinary.check, 2400)):
+        for ending, times in sorted(Counter(map(judge, range(count))).items()):
+            print(f"{times:4d}", *ending, flush=True)

@@ -16,7 +16,7 @@ from problems import kernel, pca, randn, sample, small_pca
 
 def components(C, *args, **fields):
     result = hecgd_components(C, *args, **{"verbose": False, "rng": 0} | fields)
-    assert result.converged or "method" in fields
+    assert result.converged or fields.get("method") == "classic"
     assert_allclose(result.W.T @ (C @ result.W), np.eye(len(result.costs)), rtol=0, atol=1e-9)
     assert_array_equal(result.support, np.flatnonzero(result.W.any(axis=1)))
     return result
@@ -42,7 +42,8 @@ def test_each_sparse_component_is_a_minimum_given_those_before(centred):
         assert yardstick.optimality(w, C, D, 0.2, result.W[:, :j]) <= 1e-5
         assert_allclose(result.costs[j], yardstick.cost(w, D, 0.2))
         W = np.c_[W, problems.solve(randn(j, 400), C, D, 0.2, W).w]
-    assert_allclose(result.costs.sum(), sum(yardstick.cost(w, D, 0.2) for w in W.T), rtol=0.02)
+    one_by_one = sum(yardstick.cost(w, D, 0.2) for w in W.T)
+    assert result.costs.sum() <= one_by_one + 0.02 * abs(one_by_one)
 
 
 def test_components_far_down_the_spectrum_are_not_rounding_noise():
@@ -60,13 +61,14 @@ def test_sparse_pca_whose_supports_leave_multipliers_open(strength):
         assert yardstick.optimality(w, C, D, strength, result.W[:, :j]) <= 1e-5
 
 
-@pytest.mark.filterwarnings("ignore::hecgd.ConvergenceWarning")
 @pytest.mark.parametrize("seed", range(4))
 def test_many_nearly_disjoint_components_stay_orthogonal(seed):
     loadings = randn(seed, 8, 100) * (randn(seed + 9, 8, 100) > 0.8)
     R = np.cov((randn(seed, 100, 8) @ loadings + 0.1 * randn(seed, 100, 100)).T)
-    W = hecgd_components(np.eye(100), -R, 0.1 * 3**seed, 30, rng=0, verbose=False).W
+    W = components(np.eye(100), -R, 0.1 * 3**seed, 30).W
     assert_allclose(W.T @ W, np.eye(30), rtol=0, atol=1e-10)
+    for j, w in enumerate(W.T):
+        assert yardstick.optimality(w, np.eye(100), -R, 0.1 * 3**seed, W[:, :j]) <= 1e-5
 
 
 def test_a_budget_on_a_kernel_saved_with_five_decimals():
@@ -135,6 +137,41 @@ def test_sparse_pca_of_wine_is_the_best_of_all_supports(budget):
     assert_allclose(components(C, D, 0, 1, max_support=budget).costs, best, rtol=1e-9)
 
 
+def test_small_budgets_for_sfa_are_near_the_best_of_all_supports():
+    misses = 0
+    for seed in range(20):
+        C, D = problems.sfa(kernel(np.cumsum(randn(seed, 14, 2), axis=0)), 1e-8)
+        budget, count = 3 + seed % 2, 1 + seed % 3 // 2
+        best = min(
+            yardstick.refit(C, D, s, count) for s in itertools.combinations(range(14), budget)
+        )
+        misses += (
+            hecgd_components(C, D, 0, count, max_support=budget, verbose=False).costs.sum()
+            > 1.1 * best
+        )
+    assert misses <= 1
+
+
+@pytest.mark.parametrize("count", [5, 60])
+def test_a_budget_that_moves_in_batches_is_as_good_as_greedy(count):
+    C, D = pca(kernel(sample("digits", 130)))
+    result, dense = components(C, D, 0, count, max_support=75), components(C, D, 0, count)
+    greedy = yardstick.refit(C, D, yardstick.greedy_support(C, D, 75, count), count)
+    assert len(result.support) == 75
+    assert result.costs.sum() - dense.costs.sum() <= 1.05 * (greedy - dense.costs.sum())
+
+
+@pytest.mark.parametrize("fields", [{}, {"be": 0.1}, {"max_support": 14}, {"method": "classic"}])
+def test_going_on_from_components_already_found(fields):
+    (_, C, D, _), fields = small_pca(150), {"be": 0} | fields
+    first = components(C, D, n_components=3, **fields)
+    more = components(C, D, n_components=2, W=first.W, **fields)
+    assert_allclose(first.W.T @ C @ more.W, np.zeros((3, 2)), rtol=0, atol=1e-9)
+    assert len(more.support) <= fields.get("max_support", 150)
+    share = more.costs.sum() / scipy.linalg.eigvalsh(D, C)[3:5].sum()
+    assert share > (1 - 1e-9 if fields == {"be": 0} else 0.6)
+
+
 def test_a_budget_with_a_penalty():
     _, C, D, be = small_pca(200)
     tight = components(C, D, be, 3, max_support=9)
@@ -162,6 +199,13 @@ def test_the_rank_of_C_is_the_limit(fields, N):
         ({"n_components": 0}, "n_components must"),
         ({"n_components": 1101}, "rank of C"),
         ({"n_components": 3, "max_support": 2}, "max_support .* at least n_components"),
+        (
+            {"n_components": 2, "max_support": 3, "W": randn(0, 1100, 2)},
+            "at least 4, to leave room",
+        ),
+        ({"n_components": 1, "W": np.ones(7)}, "W has shape"),
+        ({"n_components": 1, "effort": -1}, "effort must"),
+        ({"n_components": 1, "effort": 1e9}, "effort must be at most"),
         ({"n_components": 3, "max_support": 4.5}, "max_support must"),
         ({"n_components": 3, "max_support": 1001}, "max_support must be at most 1000"),
         ({"n_components": 3, "max_support": 5, "errfun": print}, "leave out errfun"),

@@ -16,11 +16,20 @@ def test_gradient_matches_finite_differences_for_asymmetric_D():
     assert_allclose(errsokm(w, D, 0.7)[1], slopes, rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("N", [1, 2, 3, 4, 5, 6, 7, 8, 1501])
+@pytest.mark.parametrize("N", [1, 2, 3, 4, 5, 6, 7, 8])
 @pytest.mark.parametrize(
     "form", [np.array, np.asfortranarray, scipy.sparse.csc_array, aslinearoperator]
 )
-def test_matches_the_formula_at_every_block_remainder_and_on_two_threads(N, form):
+def test_matches_the_formula_at_every_block_remainder(N, form):
+    assert_matches_the_formula(N, form)
+
+
+@pytest.mark.parametrize("extra", range(4))
+def test_matches_the_formula_on_two_threads(extra, second_thread):
+    assert_matches_the_formula(second_thread + extra, np.array)
+
+
+def assert_matches_the_formula(N, form):
     w, D = randn(0, N), randn(1, N, N)
     w[1::3] = 0
     l1, l2 = np.abs(w).sum(), w @ w

@@ -2,7 +2,6 @@
 
 import pickle
 
-import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -10,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import yardstick
 from errsokm import errsokm
 from hecgd import ConvergenceWarning, hecgd
-from problems import randn, small_pca, solve, spd, violation
+from problems import assert_descends, randn, small_pca, solve, violation
 
 methods = pytest.mark.parametrize("method", ["auto", "classic"])
 
@@ -26,10 +25,12 @@ def test_the_result(shape, method):
     assert w.shape == shape and plg.shape == (60, len(elg)) and elg.ndim == 1
     assert_array_equal(plg[:, -1], w.ravel())
     assert_allclose(elg, [yardstick.cost(point, D, be) for point in plg.T], rtol=1e-11)
-    assert violation(plg, C, W) < 1e-12 and np.all(np.diff(elg) <= 0)
+    assert violation(plg, C, W) < 1e-12
+    assert_descends(result, D, be)
     start = start - W @ np.linalg.solve(W.T @ C @ W, W.T @ C @ start)
     assert_allclose(plg[:, 0], start / np.sqrt(start @ C @ start), rtol=0, atol=1e-12)
-    assert len(repr(result)) < 100 and "onverged" in result.message + repr(result)
+    assert len(repr(result)) < 100 and f"converged={result.converged}," in repr(result)
+    assert result.message.startswith("Not converged") == (not result.converged)
     assert_array_equal(pickle.loads(pickle.dumps(result)).plg, plg)
 
 
@@ -75,7 +76,7 @@ def test_verbose(method, capsys):
 def test_auto_warns_at_its_limit_and_returns_its_best_point(fields):
     w, C, D, _ = small_pca(300)
     with pytest.warns(ConvergenceWarning, match=r"Nit \(optimality \d\.\de") as caught:
-        result = solve(w, C, D, Nit=2, Nit_inner=2, **fields)
+        result = solve(w, C, D, Nit=2, Nit_inner=1, effort=0, **fields)
     assert caught[0].filename.endswith("problems.py")
     assert not result.converged and result.optimality > 1e-6
     assert len(result.elg) <= 3 and result.elg[-1] < result.elg[0]
@@ -97,7 +98,8 @@ def test_tol_tightens_auto_and_never_loosens_it():
 def test_three_thousand_classic_iterations_do_not_drift():
     (w, C, D, be), W = small_pca(100), randn(1, 100, 3)
     result = solve(w, C, D, be, W, method="classic", Nit=3000, tol=[0, 0, 0])
-    assert len(result.elg) == 3001 and np.all(np.diff(result.elg) <= 0)
+    assert len(result.elg) == 3001
+    assert_descends(result, D, be)
     assert violation(result.plg, C, W) < 1e-12
 
 
@@ -113,51 +115,3 @@ def test_reduction(be, method):
     assert_allclose(result.elg[-1], yardstick.cost(result.w, D, be))
     everything = solve(w, C, D, be, W, method=method, reduction=True, tol=[1e-4, 1e-4, 1e9])
     assert_array_equal(everything.w, plain)
-
-
-def linear(w, b, be):
-    return b @ w, b
-
-
-@methods
-@pytest.mark.parametrize("errfun", [linear, numba.njit(linear)])
-def test_a_cost_that_is_not_even(errfun, method):
-    C, b = spd(0, 12), randn(1, 12)
-    answer = -np.linalg.solve(C, b) / np.sqrt(b @ np.linalg.solve(C, b))
-    for start in (randn(2, 12), -answer + 1e-3 * randn(3, 12)):
-        result = solve(start, C, b, 0, errfun=errfun, symmetry=False, method=method)
-        assert result.converged
-        assert_allclose(result.w, answer, rtol=0, atol=1e-5 if method == "auto" else 1e-3)
-
-
-def test_errfun_gets_D_as_given_and_its_own_w_in_the_shape_of_the_start():
-    w, C, D, be = small_pca()
-    token = object()
-
-    def errfun(w, given, be):
-        assert given is token and w.shape == (60, 1)
-        pair = errsokm(w, D, be)
-        w[:] = np.nan
-        return np.array([[pair[0]]]), pair[1]
-
-    ours = solve(w, C, D, be, method="classic", Nit=3)
-    theirs = solve(w[:, None], C, token, be, method="classic", Nit=3, errfun=errfun)
-    assert_allclose(theirs.plg, ours.plg, rtol=0, atol=1e-9)
-    assert_array_equal(solve(w, C, D, be, errfun=errsokm).w, solve(w, C, D, be).w)
-
-
-def test_a_cost_whose_whole_gradient_vanishes_converges():
-    target = np.full(9, 1 / 3)
-
-    def distance(w, D, be):
-        return (w - D) @ (w - D), 2 * (w - D)
-
-    result = solve(randn(0, 9), np.eye(9), target, 0, errfun=distance, symmetry=False)
-    assert result.converged
-    assert_allclose(result.w, target, rtol=0, atol=1e-7)
-
-
-def test_small_changes_do_not_count_as_convergence():
-    with pytest.warns(ConvergenceWarning):
-        result = solve(*small_pca(), errfun=lambda *args: errsokm(*args))
-    assert not result.converged

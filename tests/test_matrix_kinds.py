@@ -104,6 +104,23 @@ def test_dense_input_is_not_copied(fields, order):
     assert peak_bytes(lambda: solve(w, C, D, be, **fields))[1] < C.nbytes / 4
 
 
+def test_a_sparse_pencil_with_a_wide_band():
+    line = scipy.sparse.diags([-1.0, 2, -1], [-1, 0, 1], (150, 150))
+    result = solve(
+        randn(0, 22_500), scipy.sparse.identity(22_500), scipy.sparse.kronsum(line, line), 0, Nit=1
+    )
+    assert result.converged
+    assert_allclose(result.elg[-1], 8 * np.sin(np.pi / 302) ** 2, rtol=1e-9)
+
+
+def test_kernel_pca_needs_few_products_and_no_factor():
+    """Without the misfit as a preconditioner, it takes several times as many."""
+    C, D = problems.pca(problems.kernel(problems.sample("digits", 1000)))
+    operator = Counted(D)
+    assert solve(randn(0, 1000), matvec_only(C), operator, 0).converged
+    assert operator.calls < 20 and operator.vectors < 50
+
+
 def test_reduction_of_a_long_dense_solution():
     v = np.linspace(0, 1, 3000)
     column = aslinearoperator(v[:, None])
@@ -114,8 +131,9 @@ def test_reduction_of_a_long_dense_solution():
     assert_allclose(result.w, v / np.linalg.norm(v), rtol=1e-8)
 
 
-def test_a_support_past_the_limit_is_reported():
+def test_a_support_past_the_limit_is_reported(monkeypatch):
+    monkeypatch.setattr("hecgd._MAX_SUPPORT", 400)
     ones = aslinearoperator(np.ones((7000, 1)))
-    with pytest.warns(ConvergenceWarning, match="6000 weights"):
+    with pytest.warns(ConvergenceWarning, match="weights are not zero. Raise be"):
         result = solve(randn(0, 7000), scipy.sparse.identity(7000), -ones @ ones.T, 1e-3)
     assert_allclose(result.elg[-1], -7000 + 7, rtol=1e-3)

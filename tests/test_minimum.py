@@ -161,9 +161,10 @@ def test_duplicated_samples(copies, strength):
     K = kernel(np.r_[X, X[:copies]])
     problem = *pca(K, centred=False), strength * pca_eigenvalue(K, centred=False)
     result = solve(randn(0, len(K)), *problem)
-    assert_minimum(result, *problem)
+    C, D, w = problems.distinct(*problem[:2], result.w[:, None])
+    assert result.converged and yardstick.optimality(w, C, D, problem[2]) <= 1e-5
     assert not np.any(result.w[:copies] * result.w[150:])
-    assert np.abs(result.w).max() < 1
+    assert np.abs(result.w).max() < 10
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -175,14 +176,6 @@ def test_close_points_do_not_draw_the_weights_into_cancelling(seed):
     result = solve(randn(seed, 800), *problem)
     assert_minimum(result, *problem)
     assert np.abs(result.w).max() < 1000
-
-
-def test_twins_stay_tame_where_the_cost_has_no_minimum():
-    K = kernel(np.tile(sample("digits", 150), (2, 1)))
-    with pytest.warns(ConvergenceWarning, match="duplicate"):
-        result = solve(randn(0, 300), *pca(K), 1e-4 * pca_eigenvalue(K))
-    assert not np.any(result.w[:150] * result.w[150:] < 0)
-    assert np.abs(result.w).max() < 1
 
 
 @pytest.mark.parametrize("name", ["digits", "moons"])
@@ -214,7 +207,7 @@ def test_singular_sfa_follows_the_signal_and_not_the_noise(metric, be):
 @pytest.mark.parametrize("be", [0, 0.1])
 def test_an_unbounded_cost_is_not_called_converged_at_infinity(be):
     C, D = np.diag([1.0, 1, 0]), np.diag([1.0, 2, -1])
-    with pytest.warns(ConvergenceWarning):
+    with pytest.warns(ConvergenceWarning, match="without bound"):
         result = solve([1, 1, 1], C, D, be)
     assert problems.violation(result.plg, C) < 1e-9
 

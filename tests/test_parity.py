@@ -1,22 +1,24 @@
 """Agreement with runs of the .m files, and the kit that records and judges them."""
 
+import runpy
 import shutil
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.io
+import scipy.linalg
 import scipy.sparse
 
 import compare_runs
+import mirror
 from compare_runs import REFERENCE, checksum, judge, load_run
 from problems import randn, small_pca, spd
 
 RUNS = sorted((REFERENCE / "runs").glob("*.mat"))
 KIT = REFERENCE / "kit"
-RECORD = "record_runs(getenv('code'), getenv('out'), getenv('own'))"
+RECORD = "record_runs(getenv('code'), getenv('out'), getenv('own'), false)"
 
 
 def test_there_are_enough_runs_and_they_are_small():
@@ -41,47 +43,24 @@ def test_a_run_recorded_in_format_1_still_opens_whole():
     assert run.W.shape == (20, 3) and run.cost is compare_runs.cost_ripple
     assert run.plg.shape == run.twin_plg.shape == (20, len(run.elg))
     verdict = judge(run)
-    assert verdict.faults == [] and verdict.shared >= 3
+    assert verdict.faults == [] and verdict.compared >= 3
 
 
-FAULTS = {
-    "Fletcher-Reeves": (
-        "hecgd",
-        "(square - _dot(g, old, free)) / old_square",
-        "square / old_square",
-    ),
-    "no transport": ("hecgd", "(cos * tangent[0, i] - sin * point[0, i])\n", "tangent[0, i]\n"),
-    "restart off by one": (
-        "hecgd",
-        "iteration % self.Nit_restart == 0",
-        "iteration % self.Nit_restart == 1",
-    ),
-    "no re-projection": ("hecgd", "_basis(self.ellipsoid.plain_normals * keep), keep]", "keep]"),
-    "wrong interval": ("hecgd", "(8 if self.symmetry else 4)", "(4 if self.symmetry else 8)"),
-    "either tolerance stops": ("hecgd", "if settled and np.abs", "if settled or np.abs"),
-    "gradient without D'": ("errsokm", "else (left + right) / 2", "else left"),
-    "sign(0) = 1": ("errsokm", "(w[i] > 0) - (w[i] < 0)", "(w[i] >= 0) - (w[i] < 0)"),
-}
-FIND_FAULTS = """
-import sys, compare_runs
-compare_runs.default_margin = lambda run: 0.0  # No fault is in it, and it is slow to compile.
-compare_runs.main(sys.argv[1:])
-"""
+def verdicts_of_the_mirror(fault, monkeypatch):
+    monkeypatch.setattr(compare_runs, "default_margin", lambda run: 0.0)
+    monkeypatch.setattr(compare_runs, "hecgd", partial(mirror.hecgd, fault))
+    monkeypatch.setattr(compare_runs, "errsokm", cost := partial(mirror.errsokm, fault))
+    return (judge(load_run(path, compare_runs.COSTS | {"errsokm": cost})) for path in RUNS)
 
 
-@pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(fault, tmp_path):
-    module, right, wrong = FAULTS[fault]
-    for name in ("hecgd", "errsokm"):
-        source = (REFERENCE.parent / f"{name}.py").read_text()
-        if name == module:
-            assert source.count(right) == 1
-            source = source.replace(right, wrong)
-        (tmp_path / f"{name}.py").write_text(source)
-    script = f"import sys; sys.path.append(sys.argv.pop()){FIND_FAULTS}"
-    command = [sys.executable, "-c", script, REFERENCE / "runs", KIT]
-    table = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    assert "FAIL: errsokm" in table or "FAIL: plg" in table
+def test_the_mirror_agrees_when_no_fault_is_planted(monkeypatch):
+    assert [str(v) for v in verdicts_of_the_mirror(None, monkeypatch)] == ["ok"] * len(RUNS)
+
+
+@pytest.mark.parametrize("fault", mirror.FAULTS)
+def test_a_planted_fault_is_caught(fault, monkeypatch):
+    symptom = mirror.FAULTS[fault]
+    assert any(symptom in verdict.faults for verdict in verdicts_of_the_mirror(fault, monkeypatch))
 
 
 @pytest.fixture
@@ -104,7 +83,7 @@ def own(tmp_path):
 
 def test_live_runs_of_new_problems(octave, own, tmp_path):
     octave(RECORD, code=REFERENCE, out=tmp_path / "out", own=own)
-    verdicts = [judge(load_run(path)) for path in (tmp_path / "out").glob("own_*.mat")]
+    verdicts = [judge(load_run(path)) for path in (tmp_path / "out").glob("*.mat")]
     assert len(verdicts) == 5
     assert all(verdict.faults == [] and verdict.compared >= 3 for verdict in verdicts)
 
@@ -154,12 +133,73 @@ def test_logs_of_any_orientation_and_length_are_followed():
         assert verdict.faults == [] and verdict.shared == shared
 
 
-def test_files_that_are_not_runs_fail_by_name(tmp_path, capsys):
+def test_files_that_are_not_runs_fail_by_name_and_hide_no_others(tmp_path, capsys):
     with pytest.raises(SystemExit):
         compare_runs.main([str(tmp_path)])
-    shutil.copy(RUNS[0], tmp_path)
+    whole = Path(shutil.copy(RUNS[0], tmp_path / "whole.mat")).read_bytes()
+    partial_run = {k: v for k, v in scipy.io.loadmat(RUNS[0]).items() if k[0] != "_" and k != "plg"}
+    scipy.io.savemat(tmp_path / "incomplete.mat", partial_run)
     scipy.io.savemat(tmp_path / "future.mat", {"format_version": 2})
     (tmp_path / "empty.mat").touch()
+    (tmp_path / "truncated.mat").write_bytes(whole[: len(whole) // 2])
+    (tmp_path / "scrambled.mat").write_bytes(whole[:400] + whole[400:][::-1])
+    (tmp_path / "hdf5.mat").write_bytes(whole[:124] + b"\0\2IM" + bytes(400))
     assert compare_runs.main([str(tmp_path)]) == 1
     table = capsys.readouterr().out
-    assert "format_version is 2" in table and "1 runs agree, 2 do not" in table
+    rows = {line.split()[0]: line for line in table.splitlines()}
+    causes = {"future": "is 2", "incomplete": "lacks plg", "hdf5": "-v7.3", "whole": " ok"}
+    for name, cause in (
+        causes | dict.fromkeys(["empty", "truncated", "scrambled"], "dama")
+    ).items():
+        assert cause in rows[name]
+    assert "1 runs agree, 6 do not" in table
+
+
+def test_a_users_cost_is_found_beside_their_problems_and_judged_once_it_is_ported(
+    octave, tmp_path, capsys
+):
+    (own := tmp_path / "own").mkdir()
+    (own / "mine.m").write_text(
+        "function [E, G] = mine(w, b, be)\nE = b' * w + be' * w .^ 2; G = b + 2 * be .* w;\nend\n"
+    )
+    (costs := tmp_path / "my costs.py").write_text(
+        "def mine(w, b, be):\n    return b @ w + be @ w**2, b + 2 * be * w\n"
+    )
+    w, b, be = randn(0, 3, 8, 1)
+    opt = {"errfun": "mine", "symmetry": False, "verbose": False}
+    scipy.io.savemat(own / "a.mat", {"w": w, "C": spd(0, 8), "D": b, "be": be**2, "opt": opt})
+    octave(RECORD, code=REFERENCE, out=tmp_path / "out", own=own)
+    assert compare_runs.main([str(tmp_path / "out")]) == 1
+    table = capsys.readouterr().out
+    assert "NOT COMPARED: give mine" in table and "0 runs agree, 0 do not, 1 not compared" in table
+    assert compare_runs.main([str(tmp_path / "out"), "--costs", str(costs)]) == 0
+    run = load_run(tmp_path / "out" / "own_a.mat", runpy.run_path(costs))
+    assert judge(run).margin <= 0 and judge(run).compared >= 3
+
+
+def test_whole_numbers_that_are_stored_as_small_integers(octave, tmp_path):
+    """MATLAB narrows the stored values, and keeps the class double. So patch the class in."""
+    (own := tmp_path / "own").mkdir()
+    A = np.random.default_rng(0).integers(0, 4, (8, 8))
+    numbers = {
+        "w": A[0] * 30 + 7,
+        "C": A @ A.T + 9 * np.eye(8),
+        "D": 80 * A,
+        "be": 3,
+        "W": 70 * A[:, :2],
+    }
+    scipy.io.savemat(own / "a.mat", {k: np.asarray(v, float) for k, v in numbers.items()})
+    octave(RECORD, code=REFERENCE, out=tmp_path, own=own)
+    run = {k: v for k, v in scipy.io.loadmat(tmp_path / "own_a.mat").items() if k[0] != "_"}
+    narrow = {name: run[name].astype(np.uint8) for name in ("w0", "C", "D", "be", "W")}
+    scipy.io.savemat(path := tmp_path / "narrow.mat", run | narrow)
+    flags = b"\6\0\0\0\x08\0\0\0"
+    path.write_bytes(path.read_bytes().replace(flags + b"\x09\0", flags + b"\6\0"))
+    assert scipy.io.loadmat(path)["C"].dtype == np.uint8
+    assert judge(load_run(path)).faults == []
+
+
+def test_the_margin_is_meaningful_when_the_dense_eigenvalue_is_zero():
+    run = load_run(REFERENCE / "runs" / "sfa_sparse.mat")
+    run.D = run.D - scipy.linalg.eigvalsh(run.D, run.C)[0] * run.C
+    assert -1 <= compare_runs.default_margin(run) <= 0

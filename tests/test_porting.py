@@ -13,10 +13,11 @@ import errsokm
 import hecgd
 from problems import randn, small_pca, solve, spd
 
+FLAG_NAMES = "squeeze_me", "simplify_cells", "struct_as_record", "chars_as_strings", "mat_dtype"
 LOADMAT_FLAGS = [
-    dict(zip(("squeeze_me", "simplify_cells", "struct_as_record"), flags, strict=True))
-    for flags in itertools.product([False, True], repeat=3)
-]
+    dict(zip(FLAG_NAMES, flags, strict=True))
+    for flags in itertools.product([False, True], repeat=len(FLAG_NAMES))
+] + [{"matlab_compatible": True}]
 OPT = {
     "Nit": 7.0,
     "reduction": True,
@@ -64,6 +65,12 @@ def split_entries(A, _):
     return scipy.sparse.coo_matrix(twice, A.shape)
 
 
+def by_diagonals(A, _):
+    A = np.atleast_2d(A)
+    offsets = range(1 - len(A), A.shape[1])
+    return scipy.sparse.diags([A.diagonal(k) for k in offsets], offsets, A.shape)
+
+
 FORMS = {
     "list": lambda A, _: A.tolist(),
     "matrix": lambda A, _: np.atleast_2d(A).view(np.matrix),
@@ -72,6 +79,7 @@ FORMS = {
     "strided": lambda A, _: np.repeat(A[::-1], 2, axis=0)[::-2],
     "unaligned": unaligned,
     "duplicates": split_entries,
+    "diagonals": by_diagonals,
     **{
         dtype: lambda A, _, t=dtype: A.astype(t)
         for dtype in (">f8", "f4", "f2", "g", "u1", ">i2", "i8")
@@ -80,7 +88,7 @@ FORMS = {
         f"{kind} {dtype}": lambda A, _, k=kind, t=dtype: getattr(scipy.sparse, k)(
             np.atleast_2d(A).astype(t)
         )
-        for kind in ("csc_matrix", "csr_array", "coo_array", "lil_matrix", "dia_matrix")
+        for kind in ("csc_matrix", "csr_array", "coo_array", "lil_matrix", "dok_matrix")
         for dtype in ("f8", "u1")
     },
 }
@@ -91,7 +99,6 @@ def kernels_compiled():
     return {k.__name__: len(k.signatures) for k in kernels if hasattr(k, "py_func")}
 
 
-@pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
 @pytest.mark.parametrize("form", FORMS)
 def test_any_form_gives_the_result_of_clean_input_with_the_same_kernels(form, tmp_path):
     rng = np.random.default_rng(0)
@@ -131,10 +138,17 @@ INDEFINITE = np.eye(80) - 0.4 * (
     np.eye(80, k=1) + np.eye(80, k=-1) + np.eye(80, k=2) + np.eye(80, k=-2)
 )
 DEFINITE = "C must be symmetric and positive semidefinite"
-MISTAKES = [
+MISTAKES_THAT_PRODUCTS_SHOW = [
     ({"C": D, "D": C}, "swap"),
     ({"C": poked(C, (3, 70), C[3, 70] - 0.01)}, DEFINITE + ".*transpose"),
     ({"C": poked(C, (5, 5), -1e-3)}, DEFINITE + ".*diagonal entry 5"),
+    ({"C": poked(C, (3, 78), np.nan)}, "C holds NaN or Inf"),
+    ({"D": poked(D, (3, 78), np.nan)}, "D holds NaN or Inf"),
+    ({"C": C + 0j}, "C is complex"),
+    ({"D": D[:, 1:]}, "D must be a square matrix"),
+]
+MISTAKES = [
+    *MISTAKES_THAT_PRODUCTS_SHOW,
     ({"C": poked(C, (9, 77), 1.01, mirror=True)}, DEFINITE + ".*minor"),
     ({"C": INDEFINITE, "D": INDEFINITE @ INDEFINITE - 3 * np.eye(80), "be": 0}, DEFINITE),
     ({"C": INDEFINITE, "w": np.ones(80), "method": "classic"}, DEFINITE),
@@ -145,8 +159,6 @@ MISTAKES = [
         for index in ((3, 78), (78, 3), (78, 78))
         for bad in (np.nan, -np.inf)
     ],
-    ({"C": C + 0j}, "C is complex"),
-    ({"D": D[:, 1:]}, "D must be a square matrix"),
     ({"C": C[1:, 1:]}, "C has shape"),
     ({"w": poked(w, 1, np.inf)}, "w holds NaN"),
     ({"w": w * 1j}, "w is complex"),
@@ -174,8 +186,8 @@ MISTAKES = [
     ({"errfun": lambda w, D, be: (w, w)}, "errfun must return one number"),
     ({"errfun": lambda w, D, be: (1, w[1:])}, "gradient of shape"),
     ({"errfun": lambda w, D, be: (1, w + w[:, None])}, "errfun's G must be a vector"),
-    ({"errfun": lambda w, D, be: (np.nan, w)}, "errfun's E holds NaN"),
-    ({"errfun": lambda w, D, be: (1, w * np.nan)}, "errfun's G holds NaN"),
+    ({"errfun": lambda w, D, be: (np.nan, w)}, "E or G holds NaN or Inf at the start"),
+    ({"errfun": lambda w, D, be: (1, w * np.nan)}, "E or G holds NaN or Inf at the start"),
 ]
 
 
@@ -187,18 +199,16 @@ def test_mistakes_are_named(change, message, form):
         solve(**arguments | {name: form(arguments[name]) for name in "CD"})
 
 
-@pytest.mark.parametrize(("change", "message"), [MISTAKES[k] for k in (0, 1, 2, 7, 13, 25, 26)])
+@pytest.mark.parametrize(("change", "message"), MISTAKES_THAT_PRODUCTS_SHOW)
 def test_mistakes_in_operators_are_named(change, message):
-    matrices = {
-        name: aslinearoperator(A) for name, A in ({"C": C, "D": D} | change).items() if name != "w"
-    }
-    with np.errstate(invalid="ignore"), pytest.raises((ValueError, TypeError), match=message):
+    matrices = {name: aslinearoperator(A) for name, A in ({"C": C, "D": D} | change).items()}
+    with pytest.raises((ValueError, TypeError), match=message):
         solve(w, be=be, **matrices)
 
 
-@pytest.mark.parametrize("index", [(2, 1400), (1400, 2), (1499, 1498)])
-def test_both_threads_of_a_large_scan_report(index):
-    identity = np.eye(1500)
+@pytest.mark.parametrize("index", [(2, -9), (-9, 2), (-1, -2), (5, 4)])
+def test_both_threads_of_a_large_scan_report(index, second_thread):
+    identity = np.eye(second_thread)
     for bad, message in [
         (poked(identity, index, np.inf), "NaN"),
         (poked(identity, index, 2, True), "minor"),

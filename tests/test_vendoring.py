@@ -58,6 +58,7 @@ def run(folder, code, **variables):
 
 
 FLAT = "import hecgd; check(hecgd); print(misses(hecgd))"
+CLASSIC = "import hecgd; assert hecgd.hecgd([1], 1, 1, 1, method='classic').elg[0] == 2"
 NESTED = "from pkg._vendor import hecgd; check(hecgd); print(misses(hecgd))"
 
 
@@ -89,27 +90,59 @@ def test_no_cache_folder_is_writable(tmp_path):
     assert not list(tmp_path.rglob("*.nbi"))
 
 
+def test_a_full_disk_fails_no_solve(tmp_path):
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
+    run(vendor(tmp_path), limit + CLASSIC)
+
+
+def test_from_a_zip_file_with_no_home_folder(tmp_path):
+    archive = shutil.make_archive(tmp_path / "app", "zip", vendor(tmp_path))
+    run(tmp_path, CLASSIC, PYTHONPATH=archive, HOME=os.devnull, XDG_CACHE_HOME=os.devnull)
+
+
+def test_everything_runs_with_the_jit_switched_off():
+    code = """
+        import errsokm, hecgd
+        X = np.random.default_rng(0).standard_normal((25, 3))
+        C = np.exp(-((X[:, None] - X) ** 2).sum(axis=2) / 4)
+        for fields in [
+            {"be": 0}, {"be": 0.1, "W": C[0], "effort": 0.05}, {"be": 0, "max_support": 6},
+            {"be": 0.1, "method": "classic", "Nit": 3, "reduction": True},
+            {"be": 0.1, "errfun": lambda *a: errsokm.errsokm(*a), "effort": 0},
+        ]:
+            fields |= {"n_components": 2, "rng": 0, "verbose": False}
+            found = hecgd.hecgd_components(C, -C @ C, **fields)
+            print(found.costs.sum(), int(found.converged))
+    """
+    plain, compiled = (run(ROOT, code, NUMBA_DISABLE_JIT=off).split() for off in "10")
+    # Sums round differently in the two, which can lead to neighbouring local minima.
+    assert list(map(float, plain)) == pytest.approx(list(map(float, compiled)), rel=0.01)
+
+
 def test_editing_one_file_leaves_no_stale_code(tmp_path):
     folder = vendor(tmp_path)
     code = "import hecgd; print(hecgd.hecgd([1], 1, 1, 1, method='classic', verbose=False).elg[0])"
     assert float(run(folder, code)) == 2
-    source = (folder / "errsokm.py").read_text()
-    (folder / "errsokm.py").write_text(
-        source.replace("return quadratic +", "return 40 + quadratic +")
-    )
+    with (folder / "errsokm.py").open("a") as file:
+        file.write(
+            f"@jit\ndef {errsokm.cost_and_gradient.__name__}(w, Dw, be, G):\n    return 42.0\n"
+        )
     assert float(run(folder, code)) == 42
 
 
 def test_threads_and_fork():
     code = """
-        import hecgd, threading
+        import hecgd, math, threading
         from concurrent.futures import ThreadPoolExecutor
+        N, started, start = math.isqrt(hecgd.base._THREADED) + 1, [], threading.Thread.start
+        threading.Thread.start = lambda self: (started.append(1), start(self))
         with ThreadPoolExecutor(4) as pool:
-            results = list(pool.map(check, [hecgd] * 8, [1500] * 8))
+            results = list(pool.map(check, [hecgd] * 8, [N] * 8))
+        assert len(started) >= 4 + 8, 'no solve started its second thread'
         assert all(np.array_equal(w, results[0]) for w in results)
         assert threading.active_count() == 1
         if not (child := os.fork()):
-            os._exit(not np.array_equal(check(hecgd, 1500), results[0]))
+            os._exit(not np.array_equal(check(hecgd, N), results[0]))
         assert os.waitpid(child, 0)[1] == 0
     """
     run(ROOT, code)

@@ -1,11 +1,14 @@
-"""Judge hecgd against runs saved by record_runs.m. Exits with 1 if any check fails."""
+"""Judge hecgd against runs saved by record_runs.m. Exits with 1 unless every run agrees."""
 
 from __future__ import annotations
 
 import argparse
+import runpy
 import sys
 import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +25,11 @@ Run = SimpleNamespace
 
 REFERENCE = Path(__file__).resolve().parents[1]
 FORMAT_VERSION = 1
+EARLIER_REFERENCES = {
+    6413661225740
+}  # The source_hash of release 0.1.0's .m files, which "classic" follows too.
+INPUTS = "w0", "C", "D", "be", "W", "opt", "failure", "source_hash"
+OUTPUTS = "w", "elg", "plg", "twin_elg", "twin_plg", "errsokm_w", "errsokm_E", "errsokm_G"
 
 
 def cost_linear(w: Array, D: Array, be: float) -> tuple[float, Array]:
@@ -33,7 +41,11 @@ def cost_ripple(w: Array, D: Array, be: float) -> tuple[float, Array]:
     return w @ D @ w + be * np.cos(phase), (D + D.T) @ w - 2 * be * np.sin(phase)
 
 
-COSTS = {cost.__name__: cost for cost in (errsokm, cost_linear, cost_ripple)}
+def cost_barrier(w: Array, D: Array, be: float) -> tuple[float, Array]:
+    return -D.sum(axis=1) @ np.log(w), -D.sum(axis=1) / w
+
+
+COSTS = {cost.__name__: cost for cost in (errsokm, cost_linear, cost_ripple, cost_barrier)}
 
 
 def checksum(*files: Path) -> int:
@@ -48,17 +60,28 @@ def reference_hash() -> int:
     return checksum(REFERENCE / "hecgd.m", REFERENCE / "errsokm.m")
 
 
-def load_run(path: Path) -> Run:
+def load_run(path: Path, costs: Mapping[str, Callable[..., Any]] = COSTS) -> Run:
     """Read a recorded run. `cost` is the Python form of its errfun, or None if there is none."""
-    run = Run(**scipy.io.loadmat(str(path), simplify_cells=True))
+    try:
+        # MATLAB stores whole numbers as small integers, whose arithmetic would wrap round.
+        run = Run(**scipy.io.loadmat(str(path), simplify_cells=True, mat_dtype=True))
+    except NotImplementedError:
+        raise ValueError("it was saved with -v7.3: save it with -v7") from None
+    except Exception as error:  # A damaged file can fail in any way.
+        raise ValueError(f"the file is damaged or truncated ({error!r})") from None
     if (version := getattr(run, "format_version", None)) != FORMAT_VERSION:
         raise ValueError(f"not a run in format {FORMAT_VERSION}: its format_version is {version}")
+    run.failure = run.failure if len(getattr(run, "failure", "")) else ""
+    if missing := [name for name in INPUTS + OUTPUTS * (not run.failure) if name not in vars(run)]:
+        raise ValueError(f"the run is incomplete: it lacks {', '.join(missing)}")
     N = np.size(run.w0)
     run.w0, run.W = np.reshape(run.w0, N), np.reshape(dense(run.W), (N, -1))
-    run.C, run.D = (np.reshape(A, (N, N)) for A in (run.C, run.D))
+    if N == 1:
+        run.C, run.D = (np.atleast_2d(dense(A)) for A in (run.C, run.D))
+    run.C, run.D = (A.astype(float) if hasattr(A, "tocsr") else A for A in (run.C, run.D))
     run.opt = dict(run.opt or {})
-    run.cost = COSTS.get(run.opt.pop("errfun", "errsokm").lstrip("@"))
-    run.failure = run.failure if len(run.failure) else ""
+    run.errfun = run.opt.pop("errfun", "errsokm").lstrip("@")
+    run.cost = costs.get(run.errfun)
     return run
 
 
@@ -83,11 +106,13 @@ def constraint_error(run: Run, points: Any) -> float:
 def errsokm_error(run: Run, with_zeros: bool) -> float:
     """The page leaves the gradient at a zero weight open, so it counts only `with_zeros`."""
     points, gradients = (np.reshape(A, (-1, 3)).T for A in (run.errsokm_w, run.errsokm_G))
+    fits = np.shape(run.D) == run.C.shape and np.ndim(run.be) == 0 and run.be >= 0
+    D, be = (run.D, run.be) if fits else (run.C, 1.0)  # As record_runs.m chooses.
     worst = 0.0
     for w, E, G in zip(points, run.errsokm_E, gradients, strict=True):
-        our_E, our_G = errsokm(w, run.D, run.be)
+        our_E, our_G = errsokm(w, D, be)
         # Relative to the terms, because their sum may cancel.
-        terms, slopes = errsokm(np.abs(w), abs(run.D), run.be)
+        terms, slopes = errsokm(np.abs(w), abs(D), be)
         slope_error = np.abs(our_G - G)[(w != 0) | with_zeros].max()
         errors = abs(our_E - E) / (terms or 1), slope_error / (np.abs([slopes, our_G]).max() or 1)
         worst = max(worst, *np.nan_to_num(errors, nan=np.inf))
@@ -95,16 +120,31 @@ def errsokm_error(run: Run, with_zeros: bool) -> float:
 
 
 def default_margin(run: Run) -> float:
-    """How far the default method ends above the run, as a share of the dense eigenvalue."""
+    """How far the default method ends above the run, as a share of the larger cost.
+
+    For the built-in cost, the dense eigenvalue counts as a third, since the penalty may cancel it.
+    A user's cost is descended from ten starts, since it may have any number of minima.
+    """
+    solve = partial(hecgd, run.w0, run.C, run.D, W=run.W, errfun=run.cost, verbose=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        ours, eigenvalue = (
-            hecgd(run.w0, run.C, run.D, be, run.W, verbose=False).elg[-1] for be in (run.be, 0)
-        )
-    theirs = errsokm(run.w, run.D, run.be)[0]
-    return (ours - theirs) / max(
-        abs(eigenvalue), 1e-9 * abs(run.D).max() / abs(run.C).max(), 1e-300
-    )
+        ours = solve(be=run.be, effort=1 if run.cost is errsokm else 10).elg[-1]
+        eigenvalue = solve(be=0).elg[-1] if run.cost is errsokm else 0.0
+    theirs, slopes = run.cost(np.reshape(run.w, -1), run.D, run.be)
+    # Costs that are zero but for rounding have nothing else to be compared with.
+    rounding = 1e-9 * np.abs(np.ravel(run.w)) @ np.abs(np.ravel(slopes))
+    if run.cost is errsokm:
+        rounding = 1e-9 * errsokm(np.abs(run.w), abs(run.D), 0)[0]
+    scale = max(abs(ours), abs(theirs), abs(eigenvalue), rounding, 1e-300)
+    return float(np.nan_to_num((ours - theirs) / scale, nan=np.inf))
+
+
+def rises(run: Run, points: Array) -> bool:
+    """Whether the cost, computed afresh, rises beyond rounding where no weight was dropped."""
+    costs, slopes = zip(*(run.cost(w, run.D, run.be) for w in points.T), strict=True)
+    rounding = 1e-9 * (np.abs(costs) + np.abs(points.T * slopes).sum(axis=1))
+    dropped = np.diff(np.count_nonzero(points, axis=0)) < 0
+    return bool(np.any((np.diff(costs) > rounding[1:]) & ~dropped))
 
 
 def common_length(ours: Array, theirs: Array, tolerance: float) -> int:
@@ -127,7 +167,6 @@ def history_faults(classic: Result, run: Run) -> tuple[list[str], int]:
     """Check "classic" against a run of our .m files. Also count the iterations compared."""
     plg, twin = (np.reshape(log, (len(run.w0), -1)) for log in (run.plg, run.twin_plg))
     elg, steady = np.atleast_1d(run.elg), common_length(plg, twin, 1e-8)
-    weights = np.count_nonzero(classic.plg, axis=0)
     follows = common_length(plg, classic.plg, 1e-6) >= steady
     checks = {
         "the twin parts within three iterations": steady >= min(4, len(elg)),
@@ -135,7 +174,7 @@ def history_faults(classic: Result, run: Run) -> tuple[list[str], int]:
         "elg": follows and distance(elg[:steady], classic.elg[:steady]) <= 1e-6,
         "length": not steady == len(elg) == twin.shape[1] or len(classic.elg) == steady,
         "classic constraints": constraint_error(run, classic.plg) <= 1e-9,
-        "rising cost": np.all((np.diff(classic.elg) <= 0) | (np.diff(weights) < 0)),
+        "rising cost": not rises(run, classic.plg),
     }
     return [name for name, passed in checks.items() if not passed], steady - 1
 
@@ -149,16 +188,24 @@ class Verdict:
     iterations: int = 0
     shared: int = 0
     compared: int = 0
+    lacks: str = ""  # The name of a cost that has no Python form.
+
+    def __str__(self) -> str:
+        if self.faults:
+            return "FAIL: " + ", ".join(self.faults)
+        return f"NOT COMPARED: give {self.lacks} in --costs" if self.lacks else "ok"
 
 
 def judge(run: Run) -> Verdict:
     """Check what the page promises, and the whole history too if our .m files made the run."""
     if run.failure:
         return Verdict([f"the .m files stopped: {run.failure}"])
-    is_ours = run.source_hash == reference_hash()
+    is_ours = run.source_hash in {reference_hash(), *EARLIER_REFERENCES}
     verdict = Verdict([], errsokm_error(run, is_ours), constraint_error(run, run.w))
-    if run.cost is errsokm:
+    if run.cost:
         verdict.margin = default_margin(run)
+    else:
+        verdict.lacks = run.errfun
     for name, limit in (("errsokm", 1e-12), ("constraints", 1e-6), ("margin", 1e-3)):
         if getattr(verdict, name) > limit:
             verdict.faults.append(name)
@@ -176,26 +223,30 @@ def judge(run: Run) -> Verdict:
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the folder that record_runs wrote")
-    paths = sorted(parser.parse_args(argv).folder.glob("*.mat"))
+    parser.add_argument("--costs", help="a Python file with a function for each errfun, by name")
+    arguments = parser.parse_args(argv)
+    paths = sorted(arguments.folder.glob("*.mat"))
     if not paths:
         parser.error("the folder holds no .mat files")
+    costs = (runpy.run_path(arguments.costs) if arguments.costs else {}) | {"errsokm": errsokm}
     print(f"{'run':28} errsokm  constraints    margin  follows  verdict")
     verdicts = []
     for path in paths:
         try:
-            v = judge(load_run(path))
-        except (ValueError, TypeError, scipy.io.matlab.MatReadError) as error:
-            v = Verdict([str(error)])
+            v = judge(load_run(path, COSTS | costs))
+        except Exception as error:  # One bad file, or one bad cost, must not hide the other rows.
+            v = Verdict([str(error) if isinstance(error, ValueError) else repr(error)])
         verdicts.append(v)
         figures = f"{v.errsokm:7.0e} {v.constraints:12.0e} {v.margin:+9.1e}".replace("+nan", "   -")
-        outcome = "FAIL: " + ", ".join(v.faults) if v.faults else "ok"
-        print(f"{path.stem:28} {figures} {f'{v.shared}/{v.iterations}':>8}  {outcome}")
+        print(f"{path.stem:28} {figures} {f'{v.shared}/{v.iterations}':>8}  {v}")
     failed, compared = sum(bool(v.faults) for v in verdicts), sum(v.compared for v in verdicts)
     if compared:
         total = sum(v.iterations for v in verdicts)
         print(f"Compared point for point: {compared} of {total} iterations")
-    print(f"{len(verdicts) - failed} runs agree, {failed} do not")
-    return int(failed > 0)
+    agree = sum(str(v) == "ok" for v in verdicts)
+    unjudged = len(verdicts) - agree - failed
+    print(f"{agree} runs agree, {failed} do not" + f", {unjudged} not compared" * (unjudged > 0))
+    return int(agree < len(verdicts))
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
-function record_runs(code, out, own)
+function record_runs(code, out, own, stock)
 %RECORD_RUNS Run the hecgd.m and errsokm.m in one folder, and save the runs in another.
 %   record_runs(code, out) records the stock problems.
 %   record_runs(code, out, own) also records each .mat file in the folder own. Such a file
-%   holds w, C, D and be, and may hold W and opt. opt.errfun may be a function's name.
+%   holds w, C, D and be, and may hold W and opt. opt.errfun may be the name of a function,
+%   which may be in that folder too.
+%   record_runs(code, out, own, false) leaves out the stock problems.
 %
 %   compare_runs.py judges the result. docs/parity.md describes the files.
 
@@ -16,8 +18,14 @@ header = struct('format_version', 1, ...
     'program', programs{1 + (exist('OCTAVE_VERSION', 'builtin') > 0)}, ...
     'program_version', version(), 'source_hash', checksum(sources), ...
     'kit_hash', checksum({fullfile(kit, 'record_runs.m'), fullfile(kit, 'stock_problems.m')}));
-problems = stock_problems();
-if nargin > 2, problems = [problems; own_problems(own)]; end
+problems = [];
+if nargin < 4 || stock, problems = stock_problems(); end
+search_path = path();
+restore = onCleanup(@() path(search_path));
+if nargin > 2
+    problems = [problems; own_problems(own)];
+    addpath(own);
+end
 
 if ~isfolder(out), mkdir(out); end
 runs = record_in(code, problems, header);
@@ -30,8 +38,7 @@ end
 
 
 function runs = record_in(code, problems, header)
-search_path = addpath(code);
-restore = onCleanup(@() path(search_path));
+addpath(code);
 clear('hecgd', 'errsokm');
 if checksum({which('hecgd'), which('errsokm')}) ~= header.source_hash
     error('record_runs:code', '%s hides the files in code: change folder', which('hecgd'));
@@ -50,15 +57,18 @@ r.W = p.W;
 r.opt = p.opt;
 r.failure = '';
 if isfield(p.opt, 'errfun')
-    if ischar(p.opt.errfun), p.opt.errfun = str2func(p.opt.errfun); end
+    if ~isa(p.opt.errfun, 'function_handle'), p.opt.errfun = str2func(char(p.opt.errfun)); end
     r.opt.errfun = func2str(p.opt.errfun);  % A handle cannot be saved.
 end
 try
     [r.w, r.elg, r.plg] = hecgd(r.w0, p.C, p.D, p.be, p.W, p.opt);
     [r.twin_elg, r.twin_plg] = twin(p, r);
     r.errsokm_w = [r.w0, r.w(:), r.w0 .* (r.w0 >= median(r.w0))];
+    % A user's cost may take a D and be that errsokm cannot. Then errsokm is tried on C and 1.
+    [D, be] = deal(p.D, p.be);
+    if ~(isequal(size(D), size(p.C)) && isscalar(be) && be >= 0), [D, be] = deal(p.C, 1); end
     for k = 1:3
-        [r.errsokm_E(k), r.errsokm_G(:, k)] = errsokm(r.errsokm_w(:, k), p.D, p.be);
+        [r.errsokm_E(k), r.errsokm_G(:, k)] = errsokm(r.errsokm_w(:, k), D, be);
     end
 catch failure
     r.failure = failure.message;

@@ -63,7 +63,9 @@ problems = [problems
     problem('linear_W', C, b, 0, W, 'errfun', @cost_linear, 'symmetry', false)
     problem('ripple_half', C, S, 3, [], 'errfun', @cost_ripple)
     problem('ripple_half_W', C, S, 3, W, 'errfun', @cost_ripple)
-    problem('ripple_whole', C, S, 3, [], 'errfun', @cost_ripple, 'symmetry', false)];
+    problem('ripple_whole', C, S, 3, [], 'errfun', @cost_ripple, 'symmetry', false)
+    problem('barrier', C, abs(b), 0, [], 'errfun', @cost_barrier, 'symmetry', false)];
+problems(end).w = abs(problems(end).w);
 end
 
 
@@ -84,6 +86,14 @@ function [E, G] = cost_ripple(w, D, be)
 % Even, with several minima on each ellipse.
 E = w' * D * w + be * cos(2 * sum(w));
 G = (D + D') * w - 2 * be * sin(2 * sum(w));
+end
+
+
+function [E, G] = cost_barrier(w, D, ~)
+% Complex outside the positive orthant.
+p = sum(D, 2);
+E = -p' * log(w);
+G = -p ./ w;
 end
 
 

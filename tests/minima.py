@@ -1,0 +1,76 @@
+"""Problems with many local minima. To renew their best known costs: python tests/minima.py
+
+Each cost in data/best_known.json is the lowest of long searches in several orderings of the points,
+and of what the file held before. It is an upper bound, so a gap can be negative.
+"""
+
+import json
+import sys
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+
+import numpy as np
+import scipy.linalg
+
+from problems import cca, kernel, pca, randn, sample, sfa, solve
+
+STORED = Path(__file__).parent / "data" / "best_known.json"
+
+
+class Case(NamedTuple):
+    name: str
+    C: np.ndarray
+    D: np.ndarray
+    be: float
+    W: np.ndarray  # The lowest dense eigenvectors.
+    eigenvalue: float  # The next one's.
+
+
+def pencils():
+    digits = sample("digits", 300, seed=11)
+    yield "page", *pca(kernel(digits), centred=False)
+    yield "centred", *pca(kernel(sample("breast_cancer", 300, seed=12)))
+    yield "narrow", *pca(kernel(randn(13, 250, 20) * 0.9 ** np.arange(20), sharpness=3))
+    yield "cca", *cca(*map(kernel, np.hsplit(digits[:120], 2)), c=0.01)
+    walk = np.sin(np.cumsum(0.3 * randn(14, 150, 3), axis=0))
+    C, D = sfa(K := kernel(walk))
+    yield "sfa", C, D + 1e-4 * K
+    X = randn(15, 200, 80) + 0.5 * randn(16, 200, 6) @ randn(17, 6, 80)
+    X[:, 7] = 4 * randn(18, 200)
+    yield "lone variable", np.eye(80), -np.cov(X.T)
+
+
+@cache
+def cases():
+    found = []
+    for family, C, D in pencils():
+        ridge = 1e-12 * np.trace(C) * np.eye(len(C))
+        values, vectors = scipy.linalg.eigh(D, C + ridge, subset_by_index=[0, 8])
+        for M in (0, 3, 8):
+            for share in (0.01, 0.03, 0.1):
+                name = f"{family}, {M} columns, share {share}"
+                found.append(Case(name, C, D, share * abs(values[0]), vectors[:, :M], values[M]))
+    return found
+
+
+def lowest_cost(case, ordering=None, solver=solve, **fields):
+    order = np.arange(len(case.C)) if ordering is None else ordering
+    C, D = (A[np.ix_(order, order)] for A in (case.C, case.D))
+    return solver(randn(1, len(C)), C, D, case.be, case.W[order], **fields).elg[-1]
+
+
+def gap(case, best, **fields):
+    """As a share of the best known cost or of the dense eigenvalue, whichever is larger."""
+    return (lowest_cost(case, **fields) - best) / max(abs(best), abs(case.eigenvalue))
+
+
+if __name__ == "__main__":
+    known = json.loads(STORED.read_text()) if STORED.exists() else {}
+    for case in cases():
+        orderings = (np.random.default_rng(seed).permutation(len(case.C)) for seed in range(3))
+        costs = [lowest_cost(case, ordering, effort=20) for ordering in orderings]
+        known[case.name] = min(*costs, known.get(case.name, np.inf))
+    STORED.write_text(json.dumps(known, indent=0) + "\n")

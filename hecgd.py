@@ -2294,7 +2294,7 @@ _NUDGE = 0.01  # A stationary start may be a saddle, so it is moved by this shar
 
 _LEAST_RIDGE = 1e-9  # Keeps a singular C's metric definite, and its null space out of the steps.
 _FIRST_FIT = 4  # The ridge is fitted after this many steps, and whenever their number has doubled.
-_REFACTOR = 10.0  # C is factorised again if that changes the ridge by this factor.
+_REFACTOR = 10.0  # A fit that changes it by this factor is tried, and kept if it suits the steps.
 _FACTOR_STEPS = 500  # The most products that a factor of C may cost.
 
 _HAIR = 1e-100  # Changes no sum, and its square is still a number.
@@ -2304,6 +2304,7 @@ _KINK_SHARE = 0.01  # Slopes must also be small beside the kinks: by 1e-4 of the
 _FIRST_SUPPORT = 64  # Dense points are cut down to so many weights, to keep the model small.
 _ROUGH_KINKED = 1e-3  # The optimality at which their descents are ranked.
 _KINKED_RIDGE = 1e-6  # Keeps the model definite where C is singular, until steps show better.
+_KINKED_MEMORY = 400  # Steps after which the model starts afresh. SFA needs several a weight.
 _DAMPING = 0.2  # Powell's: a step may flatten the model to this share of its curvature.
 _RESTARTS = 12  # Sparse starts, for each unit of effort.
 _SCREENED = 512  # Single points that are evaluated to choose them.
@@ -2420,7 +2421,7 @@ class _BlackBox:
 def _descend_smooth(cost: _BlackBox, site: _Site, record: Callable[[_Site], None]) -> _Ending:
     """Run limited-memory BFGS, and `record` each iteration. It stops early if it finds kinks."""
     site, model, short_steps = _off_any_saddle(cost, site), _InverseModel(cost), 0
-    slopes = _project(site.slopes(), cost.normals)
+    slopes, earlier = _project(site.slopes(), cost.normals), (math.inf, math.inf)
     for taken in itertools.count():
         optimality, step = cost.optimality(site, slopes), model.step(site, slopes)
         scale = max(abs(site.y @ site.G), cost.goal * cost.floor * norm(site.y))
@@ -2430,8 +2431,13 @@ def _descend_smooth(cost: _BlackBox, site: _Site, record: Callable[[_Site], None
             break
         if not taken % cost.steps:
             record(site)
+        # Steps within rounding are accepted, so a stall shows only over many of them.
+        is_idle = False
+        if not taken % _QUASI_STEPS:
+            is_idle = site.E > earlier[0] - cost.rounding(site) and optimality > earlier[1] / 2
+            earlier = site.E, optimality
         new, length = cost.search_line(site, step, slopes @ step, _LONGEST_STEP)
-        is_stuck = not new and not model.pairs
+        is_stuck = is_idle or not (new or model.pairs)
         fell_short = length < 1 and (not new or (new.y * site.y <= 0).any())
         short_steps += bool(fell_short)
         if is_stuck or (fell_short and short_steps == _SHORT_STEPS):
@@ -2499,7 +2505,17 @@ class _InverseModel:
         if self.pairs and self.learnt >= _FIRST_FIT and self.learnt.bit_count() == 1:
             ridge = self._fitted_ridge()
             if not self.ridge / _REFACTOR < ridge < self.ridge * _REFACTOR:
+                old, misfit = (self.ridge, self.solve), self._misfit()
                 self._factorise(ridge)
+                if not self._misfit() < misfit:
+                    self.ridge, self.solve = old
+
+    def _misfit(self) -> float:
+        """The mean log of 1 / cos^2 between step and change, in the metric. 0 is a perfect fit."""
+        steps, C_steps, changes, curvatures = map(np.array, zip(*self.pairs, strict=True))
+        step_squares = ((C_steps + self.ridge * steps) * steps).sum(axis=1)
+        change_squares = (self.solve(changes) * changes).sum(axis=1)
+        return float(np.log(step_squares * change_squares / curvatures**2).mean())
 
     def _fitted_ridge(self) -> float:
         """Fit each change as a * C step + b * step, and return the median of b / a."""
@@ -2629,7 +2645,7 @@ class _DirectModel:
         self.factor = max(abs(site.y @ site.G), np.abs(site.slopes()).max(), _TINY)
 
     def learn(self, step: Array, C_step: Array, change: Array) -> None:
-        if len(self.rows) >= 2 * _MEMORY:
+        if len(self.rows) >= 2 * _KINKED_MEMORY:
             self.rows, self.weights = self.rows[:0], self.weights[:0]
         product = self.factor * (C_step + _KINKED_RIDGE * step)
         product += self.rows @ step * self.weights @ self.rows

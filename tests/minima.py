@@ -56,15 +56,19 @@ def cases():
     return found
 
 
-def lowest_cost(case, ordering=None, solver=solve, **fields):
+def lowest_cost(case, ordering=None, **fields):
     order = np.arange(len(case.C)) if ordering is None else ordering
     C, D = (A[np.ix_(order, order)] for A in (case.C, case.D))
-    return solver(randn(1, len(C)), C, D, case.be, case.W[order], **fields).elg[-1]
+    return solve(randn(1, len(C)), C, D, case.be, case.W[order], **fields).elg[-1]
 
 
 def gap(case, best, **fields):
     """As a share of the best known cost or of the dense eigenvalue, whichever is larger."""
     return (lowest_cost(case, **fields) - best) / max(abs(best), abs(case.eigenvalue))
+
+
+def gaps(known, **fields):
+    return np.array([gap(case, known[case.name], **fields) for case in cases()])
 
 
 if __name__ == "__main__":

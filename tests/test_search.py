@@ -19,7 +19,7 @@ BEST_KNOWN = json.loads((Path(__file__).parent / "data" / "best_known.json").rea
 
 
 def test_the_default_comes_close_to_the_best_known_costs():
-    gaps = np.array([minima.gap(case, BEST_KNOWN[case.name]) for case in minima.cases()])
+    gaps = minima.gaps(BEST_KNOWN)
     assert len(gaps) == len(BEST_KNOWN)
     assert np.mean(gaps <= 0.01) >= 0.75 and gaps.mean() <= 0.015
 

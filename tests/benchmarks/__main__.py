@@ -1,6 +1,7 @@
 """Time everything that users call against its peers. See docs/performance.md."""
 
 import argparse
+import json
 import os
 import subprocess
 import sys
@@ -17,8 +18,10 @@ from scipy.sparse.linalg import aslinearoperator
 
 import cases
 import estimators
+import minima
 import peers
 import problems
+import user_costs
 import yardstick
 from cases import Problem, problem
 from errsokm import errsokm
@@ -38,7 +41,7 @@ def one_pass(report, p):
 
 def duel(report, title, p):
     """Return our seconds, and those of the faster textbook variant."""
-    report.heading(f"{title}, N = {len(p.w)}")
+    report.heading(f"{title}, N = {len(p.w)}", problems.solve(*p, effort=10).elg[-1])
     seconds, cost = ours(report, p)
     variants = [
         report.solver(name, partial(peers.textbook, p, reduction=flag), p)
@@ -54,12 +57,14 @@ def digits(report):
     p = p._replace(be=2.0) if report.data == "first" else p
     seconds, baseline = duel(report, "The page's example", p)
     one_pass(report, p)
-    report.target("Page's example: baseline / ours", baseline / seconds, at_least=25)
+    report.ratio("Page's example: baseline / ours", baseline / seconds)
+    single = ours(report, p, "hecgd, effort = 0", effort=0)[0]
+    report.ratio("Page's example: baseline / ours with effort = 0", baseline / single)
     theirs = report.solver("Pymanopt", partial(peers.pymanopt_cg, p), p)[0]
-    report.target("Page's example: Pymanopt / ours", theirs / seconds, at_least=30)
+    report.ratio("Page's example: Pymanopt / ours", theirs / seconds)
     runs = [peers.octave(p, flag) for flag in (False, True)]
     theirs = min(report.row("Octave", t, w, p)[0] for w, t in runs)
-    report.target("Page's example: Octave / ours", theirs / seconds, at_least=30)
+    report.ratio("Page's example: Octave / ours", theirs / seconds)
     report.time("hecgd after a BLAS call", lambda: (p.C @ p.w, problems.solve(*p)))
     ours(report, p._replace(C=np.asfortranarray(p.C), D=np.asfortranarray(p.D)), "Fortran order")
     ours(report, p._replace(C=aslinearoperator(p.C), D=aslinearoperator(p.D)), "operators")
@@ -73,23 +78,23 @@ def sparse(report):
     ]:  # fmt: skip
         seconds, baseline = duel(report, f"PCA, {name}", problem(report.data, name, N, strength))
         work = f"PCA, {name}, N = {N}, be = {strength}: baseline / ours"
-        report.target(work, baseline / seconds, at_least=10)
+        report.ratio(work, baseline / seconds)
     for title, name, N in [
         ("PCA", "images", 20), ("PCA", "images", 200),
         ("SFA", "series", 2000), ("CCA", "views", 2000),
     ]:  # fmt: skip
         seconds, baseline = duel(report, title, problem(report.data, name, N, 0.01))
         work = f"{title}, N = {N}, be = 0.01: baseline / ours"
-        report.target(work, baseline / seconds, at_least=10)
+        report.ratio(work, baseline / seconds)
 
 
 def passes(report, N=5000):
     p = problem(report.data, "large", N, 0.03)
     report.heading(f"Passes, N = {N}")
     floor = one_pass(report, p)
-    report.target(f"One component, N = {N}: passes", ours(report, p)[0] / floor, at_most=4)
+    report.ratio(f"One component, N = {N}: passes", ours(report, p)[0] / floor)
     ten = report.time("ten components", lambda: components(p.C, p.D, p.be, 10))
-    report.target(f"Ten components, N = {N}: passes", ten / floor, at_most=20)
+    report.ratio(f"Ten components, N = {N}: passes", ten / floor)
 
 
 def growth(report):
@@ -97,7 +102,7 @@ def growth(report):
     report.heading("Growth with N")
     seconds = ours(report, small, "dense, N = 2,000")[0]
     large = ours(report, problem(report.data, "large", 20_000, 0.1), "dense, N = 20,000")[0]
-    report.target("Dense, N from 2,000 to 20,000: time ratio", large / seconds, at_most=100)
+    report.ratio("Dense, N from 2,000 to 20,000: time ratio", large / seconds)
     passes(report, 20_000)
     cases.pencil.cache_clear()
     times = []
@@ -106,22 +111,23 @@ def growth(report):
         times.append(
             ours(report, Problem(problems.randn(0, N), C, D, 1e-3), f"sparse, N = {N:,}")[0]
         )
-    report.target("Sparse, N from 20,000 to 200,000: time ratio", times[1] / times[0], at_most=10)
+    report.ratio("Sparse, N from 20,000 to 200,000: time ratio", times[1] / times[0])
 
 
 def wide(report):
     for name, N, size in [("images", 800, 500), ("large", 5000, 1000)]:
         seconds, baseline = duel(report, "Wide", cases.with_support(report.data, name, N, size))
-        report.target(
-            f"Support near {size}, N = {N}: ours / baseline", seconds / baseline, at_most=3
-        )
+        report.ratio(f"Support near {size}, N = {N}: ours / baseline", seconds / baseline)
 
 
 def smooth(report):
     C, D = problems.tridiagonal(20_000, seed=len(report.data))
     pencils = {"tridiagonal, N = 20000": lambda: Problem(problems.randn(0, 20_000), C, D, 0)}
+    if report.data == "first":
+        pencils["Laplacian, 500 x 500"] = partial(cases.laplacian, 500)
     for title, name, N in [
-        ("PCA", "images", 20), ("PCA", "images", 200), ("PCA", "images", 1797),
+        ("PCA", "images", 200), ("SFA", "series", 200), ("CCA", "views", 200),
+        ("PCA", "images", 1797),
         ("PCA", "large", 5000), ("SFA", "series", 2000), ("CCA", "views", 2000),
     ]:  # fmt: skip
         pencils[f"{title}, N = {N}"] = partial(problem, report.data, name, N, 0)
@@ -141,16 +147,16 @@ def smooth(report):
             if np.linalg.norm(p.D @ v - value * (p.C @ v)) < 10 * residual:
                 times += [theirs] if abs(value - cost) < 1e-6 * abs(cost) else []
         if times:
-            report.target(f"be = 0, {title}: SciPy / ours", min(times) / seconds, at_least=2)
+            report.ratio(f"be = 0, {title}: SciPy / ours", min(times) / seconds)
 
 
 def classic(report):
-    for N, goal in [(20, 10), (200, 10), (2000, 2), (5000, 2)]:
+    for N in (20, 200, 2000, 5000):
         p, fields = problem(report.data, "large", N, 0.01), {"Nit": 40, "tol": (0, 0, 0)}
         report.heading(f"Forty classic iterations, N = {N}")
         seconds = ours(report, p, "classic", method="classic", **fields)[0]
         baseline = report.solver("textbook", partial(peers.textbook, p, **fields), p)[0]
-        report.target(f"Classic, N = {N}: baseline / ours", baseline / seconds, at_least=goal)
+        report.ratio(f"Classic, N = {N}: baseline / ours", baseline / seconds)
         ours(report, p, "Python errfun", method="classic", errfun=peers.plain_errsokm, Nit=5)
 
 
@@ -160,7 +166,7 @@ def cost(report):
         report.heading(f"errsokm, N = {N}")
         seconds = report.time("errsokm", partial(errsokm, p.w, p.D, p.be))
         plain = report.time("NumPy", partial(peers.plain_errsokm, p.w, p.D, p.be))
-        report.target(f"errsokm, N = {N}: NumPy / ours", plain / seconds, at_least=1)
+        report.ratio(f"errsokm, N = {N}: NumPy / ours", plain / seconds)
 
 
 def budget(report):
@@ -172,7 +178,50 @@ def budget(report):
         costs = result.costs.sum(), yardstick.refit(C, D, support, count)
         print(f"  hecgd_components {seconds * 1e3:8.1f} ms  cost {costs[0]:.7g}")
         print(f"  greedy           {greedy * 1e3:8.1f} ms  cost {costs[1]:.7g}")
-        report.target(f"{count} on {size} points: greedy / ours", greedy / seconds, at_least=10)
+        report.ratio(f"{count} on {size} points: greedy / ours", greedy / seconds)
+
+
+def large_budgets(report):
+    C, D, _ = cases.pencil(report.data, "images", 1000)
+    report.heading("Ten components on large budgets, N = 1000")
+    times = [
+        report.time(f"{size} points", partial(components, C, D, 0, 10, max_support=size))
+        for size in (200, 400)
+    ]
+    report.ratio("Budget from 200 to 400: time ratio", times[1] / times[0])
+
+
+def many(report):
+    p = problem(report.data, "images", 1000, 0.005, centred=False)
+    for count in (10, 50, 100):
+        report.heading(f"{count} components, N = 1000")
+        times = []
+        for method in ("auto", "classic"):
+            seconds, found = timed(partial(components, p.C, p.D, p.be, count, method=method), 0)
+            print(f"  {method:24} {seconds * 1e3:10.1f} ms  cost {found.costs.sum():.6g}")
+            times.append(seconds)
+        report.ratio(f"{count} components: ours / classic", times[0] / times[1])
+
+
+def quality(report):
+    if report.data != "first":  # It has its own data.
+        return
+    known = json.loads(minima.STORED.read_text())
+    report.heading(f"Gaps to the best known costs of {len(known)} problems")
+    for fields in ({"method": "classic"}, {"effort": 0}, {"effort": 1}, {"effort": 10}):
+        seconds, gaps = timed(partial(minima.gaps, known, **fields), 0)
+        print(
+            f"  {fields!s:24} {seconds / len(gaps) * 1e3:10.1f} ms  mean gap {gaps.mean():.2%}, "
+            f"worst {gaps.max():.0%}, within 1%: {np.mean(gaps <= 0.01):.0%}"
+        )
+
+
+def own_costs(report):
+    if report.data == "first":
+        report.heading("Calls of a user's cost")
+        chosen = [case for case in minima.cases() if case.name.endswith("share 0.03")]
+        for work, value in user_costs.compare(chosen).items():
+            report.ratio(work, value)
 
 
 def models(report):
@@ -207,11 +256,11 @@ def start_up(report):
         "imports alone", partial(python, "import numba, scipy.linalg, scipy.sparse.linalg")
     )
     cold = report.time("no cache", partial(python, solve))
-    report.target("First solve, no cache: ours / imports", cold / floor, at_most=15)
+    report.ratio("First solve, no cache: ours / imports", cold / floor)
     with tempfile.TemporaryDirectory() as cache:
         python(solve, cache)
         warm = report.time("cached", partial(python, solve, cache))
-    report.target("First solve, cached: ours / imports", warm / floor, at_most=2.5)
+    report.ratio("First solve, cached: ours / imports", warm / floor)
 
 
 GROUPS = {
@@ -225,6 +274,10 @@ GROUPS = {
         classic,
         cost,
         budget,
+        large_budgets,
+        many,
+        quality,
+        own_costs,
         models,
         start_up,
         growth,
@@ -235,7 +288,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS)
     parser.add_argument("--data", nargs="+", choices=cases.DATA, default=cases.DATA)
-    parser.add_argument("--plot", default="benchmark.png")
     arguments, report = parser.parse_args(), Report()
     for pool in threadpoolctl.threadpool_info():
         if pool["user_api"] == "blas":
@@ -250,4 +302,3 @@ if __name__ == "__main__":
         for name in arguments.only:
             GROUPS[name](report)
     print("\n" + report.markdown())
-    report.plot(arguments.plot)

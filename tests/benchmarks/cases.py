@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 from sklearn import datasets
 from sklearn.feature_extraction.image import extract_patches_2d
 
@@ -69,6 +70,12 @@ def pencil(data, name, N, centred=True):
 def problem(data, name, N, strength, centred=True):
     C, D, eigenvalue = pencil(data, name, N, centred)
     return Problem(problems.randn(0, N), C, D, strength * eigenvalue)
+
+
+def laplacian(side):
+    line = scipy.sparse.diags([-1.0, 2, -1], [-1, 0, 1], (side, side))
+    C, D = scipy.sparse.identity(side**2, format="csr"), scipy.sparse.kronsum(line, line, "csr")
+    return Problem(problems.randn(0, side**2), C, D, 0)
 
 
 def with_support(data, name, N, size):

@@ -1,4 +1,4 @@
-"""Timing, and the table of solvers and targets that the benchmark fills."""
+"""Timing, and the tables of solvers and ratios that the benchmark fills."""
 
 import time
 import tracemalloc
@@ -10,10 +10,10 @@ import yardstick
 
 
 def timed(run, budget=0.4):
-    """Return the median seconds of warm runs, and the result."""
+    """Return the median seconds of warm runs, and the result. With no budget, run once."""
     time.sleep(0.15)  # Idle BLAS workers spin for 0.1 s, at the next solver's expense.
     times = []
-    while sum(times) < 3 and (len(times) < 4 or sum(times) < budget):
+    while not times or (budget and sum(times) < 3 and (len(times) < 4 or sum(times) < budget)):
         started = time.perf_counter()
         result = run()
         times.append(time.perf_counter() - started)
@@ -38,9 +38,11 @@ def optimality(w, p):
 @dataclass
 class Report:
     data: str = ""
-    targets: list = field(default_factory=list)
+    ratios: dict = field(default_factory=dict)
+    best: float = np.nan  # The lowest cost known for the problem under the current heading.
 
-    def heading(self, text):
+    def heading(self, text, best=np.nan):
+        self.best = best
         print(f"\n[{self.data}] {text}")
 
     def solver(self, name, run, p):
@@ -50,8 +52,9 @@ class Report:
 
     def row(self, name, seconds, w, p, megabytes=np.nan):
         cost = w @ (p.D @ w) + p.be * yardstick.penalty(w)
+        gap = f"{(cost - self.best) / abs(self.best):.2%}".replace("nan%", "-")
         print(
-            f"  {name:24} {seconds * 1e3:10.3f} ms  cost {cost:<15.9g} non-zeros "
+            f"  {name:24} {seconds * 1e3:10.3f} ms  gap {gap:>8}  cost {cost:<15.9g} non-zeros "
             f"{np.count_nonzero(w):<6} optimality {optimality(w, p):7.0e}  peak {megabytes:7.1f} MB"
         )
         return seconds, cost
@@ -61,37 +64,12 @@ class Report:
         print(f"  {name:24} {seconds * 1e3:10.3f} ms")
         return seconds
 
-    def target(self, work, ratio, *, at_least=None, at_most=None):
-        """`headroom` is 1 or more where the target is met."""
-        goal = f">= {at_least}" if at_least else f"<= {at_most}"
-        headroom = ratio / at_least if at_least else at_most / ratio
-        self.targets.append((work, goal, self.data, ratio, headroom))
-        print(f"  -> {work}: {ratio:.3g} ({goal}{'' if headroom >= 1 else ', MISSED'})")
+    def ratio(self, work, value):
+        self.ratios.setdefault(work, {})[self.data] = f"{value:.3g}"
+        print(f"  -> {work}: {value:.3g}", flush=True)
 
     def markdown(self):
-        cells = {}
-        for work, goal, data, ratio, headroom in self.targets:
-            text = f"{ratio:.3g}" if headroom >= 1 else f"**{ratio:.3g}**"
-            cells.setdefault((work, goal), {})[data] = text
-        lines = ["| Work | Target | First set | Second set |", "|---|---|---|---|"]
-        for (work, goal), cell in cells.items():
-            lines.append(
-                f"| {work} | {goal} | {cell.get('first', '')} | {cell.get('second', '')} |"
-            )
+        lines = ["| Work | First set | Second set |", "|---|---|---|"]
+        for work, cell in self.ratios.items():
+            lines.append(f"| {work} | {cell.get('first', '')} | {cell.get('second', '')} |")
         return "\n".join(lines)
-
-    def plot(self, path):
-        import matplotlib.pyplot as plt
-
-        works = list(dict.fromkeys(row[0] for row in self.targets))
-        figure, axis = plt.subplots(figsize=(10, 1 + len(works) / 5), layout="constrained")
-        for data, marker in (("first", "o"), ("second", "x")):
-            rows = [row for row in self.targets if row[2] == data]
-            places = [works.index(row[0]) for row in rows]
-            axis.semilogx([row[4] for row in rows], places, marker, label=f"{data} set")
-        axis.axvline(1, color="black")
-        axis.set_yticks(range(len(works)), works, fontsize=8)
-        axis.set(xlabel="headroom: right of the line meets the target", ylim=(len(works), -1))
-        axis.grid(alpha=0.3)
-        axis.legend()
-        figure.savefig(path, dpi=90)

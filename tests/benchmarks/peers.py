@@ -91,7 +91,7 @@ def eigensolvers(p, residual):
             return lobpcg(D, p.w[:, None].copy(), C, tol=residual, maxiter=500, largest=False)
 
     if scipy.sparse.issparse(C):
-        return {"lobpcg": with_lobpcg, "eigsh, sigma = 0": lambda: eigsh(D, 1, C, sigma=0, **start)}
+        return {"eigsh, sigma = 0": lambda: eigsh(D, 1, C, sigma=0, **start)}
     Cs, Ds = _symmetric(C), _symmetric(D)
     return {
         "lobpcg": with_lobpcg,

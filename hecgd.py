@@ -699,9 +699,9 @@ def _best_arrow(arrows: _Arrows, count: int, bounds: Array, to_beat: float) -> t
 # The best is then polished, and the working set revised until no point outside it wants to enter.
 
 _STATIONARY = 1e-6  # The optimality that counts as converged.
-_ROUGH = 0.03  # The optimality at which trials are ranked. What is left changes costs by 1e-4.
+_ROUGH = 0.03  # The optimality at which trials are ranked. A tighter one finds no lower minima.
 _POLISH = 0.01  # A polish aims this far below its goal, as the check rounds in another way.
-_MAX_SUPPORT = 4000  # Its working set and Newton model take about 1 GB.
+_MAX_SUPPORT = 4000  # Its working set and Newton model then hold about 1 GB of entries.
 
 # Work is counted in multiply-adds, so that the same input always gives the same output.
 _OPENING_WORK = 2.5e6  # Under a millisecond.
@@ -715,7 +715,7 @@ _TRIAL_OVERHEAD = 1.5e5  # What a trial's Python costs.
 
 _FIRST_SET = 96  # Points in the opening's working set, and three more for each constraint.
 _WORK_PER_ENTRY = 160  # A larger set has an entry for this much work: gathering takes a tenth.
-_MAX_SEARCH_SET = 1536  # Past this, steps are slower and the minima no lower.
+_MAX_SEARCH_SET = 1536  # Its blocks take 38 MB, and no longer stay in the cache.
 _MAX_OPERATOR_SET = 320  # Each point costs a product with an operator.
 _PEAKED_GUIDES = 3  # The peaks of so many eigenvectors
 _PEAKS_SHARE = 0.3  # make up this share of a working set, and the rest is from all over,
@@ -728,7 +728,7 @@ _ELITE = 12  # How many minima are kept,
 _PARENT_ODDS = 0.4  # and the chance that an exchange takes each, if it passed over the better ones.
 _SAME_MINIMUM = 1e-4  # Minima this close in cost, relatively, count as one.
 _POLISHED = 3  # The most minima to polish, while each fails to converge.
-_CORRECTION = 0.4  # The l1 norm that a typical point needs to meet one constraint. Fitted.
+_CORRECTION = 0.4  # The l1 norm that a typical point needs to meet one constraint, roughly.
 _JUMPS = (1.0, -1.0, 0.4, -0.4, 1e6)  # Weights that an exchange tries, as multiples of |w|_2,
 _LEAST_JUMP = 0.15  # and the least that it accepts. A smaller one would descend straight back.
 _JITTER = 0.01  # A polish starts this far off, as Newton's method would rest on a symmetric saddle.
@@ -752,22 +752,25 @@ def _minimise_sparse(
     options: _Options,
 ) -> _Log:
     problem, guides = ellipsoid.problem, subspace.guides(ellipsoid.normals)
-    search, progress = (
-        _Search(ellipsoid, guides, hints, options),
-        _Progress(problem, start, options),
-    )
+    if not problem.is_distinct.all():
+        start = problem.on_ellipsoid(problem.merge_duplicates(start[0]))
+    search = _Search(ellipsoid, guides, hints, options)
     search.explore(options.effort)
     outcome = search.polish_best()
     # The search can miss these, and no result should cost more than they do.
     for rival in search.rivals():
-        if not outcome or search.undercuts(rival, outcome):
+        if not outcome or problem.undercuts(rival, outcome.points[-1]):
             outcome = search.polish(rival[0])
-    if not outcome or progress.undercuts(start, outcome.points[-1]):
+    if not outcome or problem.undercuts(start, outcome.points[-1]):
         outcome = search.polish(start[0], problem.magnitude(start[0]))
-    for point in outcome.points:
-        progress.offer(point, final=point is outcome.points[-1])
+    progress, (points, stop, optimality) = _Progress(problem, start, options), outcome
+    for point in points:
+        progress.offer(point, final=point is points[-1])
+    if progress.best is not points[-1]:  # The check was of a point that is not returned.
+        stop = _Stop.STALLED if stop is _Stop.STATIONARY else stop
+        optimality = search.check(progress.best, np.sign(progress.best[0]))[1]
     problem.require_digits(progress.best)
-    progress.log.close(_Stop.UNBOUNDED if guides.unbounded else outcome.stop, outcome.optimality)
+    progress.log.close(_Stop.UNBOUNDED if guides.unbounded else stop, optimality)
     return progress.log
 
 
@@ -790,6 +793,8 @@ class _Outcome(NamedTuple):
 
 
 class _Search:
+    """The minima found so far, and the working set that they are on."""
+
     def __init__(
         self, ellipsoid: _Ellipsoid, guides: _Guides, hints: Sequence[Array], options: _Options
     ) -> None:
@@ -807,9 +812,8 @@ class _Search:
         self.imitations: list[float] = []  # The merits that they reached.
         self.work, self.idle = 0.0, 0
         size = _FIRST_SET + 3 * len(self.normals)
-        self.working_set = self._working_set(
-            np.any([self._candidates(size), *self.hints], axis=0), None
-        )
+        wanted = np.any([self._candidates(size), *self.hints], axis=0)
+        self.working_set = self._working_set(wanted, None)
 
     # Exploring.
 
@@ -817,10 +821,8 @@ class _Search:
         allowance = effort * _SEARCH_WORK
         for y in self.hints:
             self._descend(self.working_set.enter(y[self.working_set.members], keep_support=True))
-        if self.problem.be * len(self.normals) > _PENALTY_RULES * abs(self.guides.values[0]):
-            self._descend(self.working_set.enter(next(self._pairs()[0])))
-        elif effort or not self.minima:
-            self._imitate(self.guides.features[0], _OPENING_WIDTHS[0])
+        if effort or not self.minima:
+            self._first_descent()
         # With many constraints, one descent can be all that the effort pays for.
         if self.work >= allowance / 2:
             return
@@ -829,13 +831,23 @@ class _Search:
             if self.work < allowance / 2:
                 self._imitate(self.guides.features[0], width)
         self._take_turns(min(_OPENING_WORK, allowance - self.work), math.inf, wide=False)
-        least = max(effort - 1, _LEAST_SHARE * (self.problem.N <= _SMALL))
-        most = 1.0 if least else min(len(self.normals) / _CONSTRAINED, 1)
-        work = allowance * min(max(self._spread() / _FULL_SPREAD, least), most)
-        if (work := min(work, allowance - self.work)) > _OPENING_WORK:
+        work = min(allowance * self._share_earned(effort), allowance - self.work)
+        if work > _OPENING_WORK:
             largest = _MAX_SEARCH_SET if self.problem.is_stored else _MAX_OPERATOR_SET
             self._widen(min(int(math.sqrt(work / _WORK_PER_ENTRY)), largest))
             self._take_turns(min(work, allowance - self.work), effort * _PATIENCE, wide=True)
+
+    def _first_descent(self) -> None:
+        if self.problem.be * len(self.normals) > _PENALTY_RULES * abs(self.guides.values[0]):
+            self._descend(self.working_set.enter(next(self._pairs()[0])))
+        else:
+            self._imitate(self.guides.features[0], _OPENING_WIDTHS[0])
+
+    def _share_earned(self, effort: float) -> float:
+        """Return the second round's share of the work. A raised effort is spent in any case."""
+        least = max(effort - 1, _LEAST_SHARE * (self.problem.N <= _SMALL))
+        most = 1.0 if least else min(len(self.normals) / _CONSTRAINED, 1)
+        return min(max(self._spread() / _FULL_SPREAD, least), most)
 
     def _take_turns(self, work: float, patience: float, wide: bool) -> None:
         """Share the work among the kinds of start, or stop after `patience` idle trials."""
@@ -913,9 +925,8 @@ class _Search:
         parent = self.minima[min(self.rng.geometric(_PARENT_ODDS), len(self.minima)) - 1]
         if parent.exchanges is None:
             parent.exchanges = self.working_set.exchanges(parent.iterate)
-            self.work += (3 * len(self.normals) ** 2 + _TRIAL_OVERHEAD / _FIRST_SET) * len(
-                parent.iterate.y
-            )
+            stops = len(self.normals) + len(_JUMPS)
+            self.work += 2 * _TRIAL_OVERHEAD + 3 * stops**2 * len(parent.iterate.y)
         point, weight = next(parent.exchanges)
         iterate = _Iterate(*(part.copy() for part in parent.iterate))
         iterate.y[point] = weight
@@ -959,11 +970,11 @@ class _Search:
         if len(old.members) == N or not self.minima:
             return
         y, signs = (_embed(part, old.members, N) for part in self.minima[0].iterate[:2])
-        wanted = _recruit(signs != 0, self._check(self.problem.on_ellipsoid(y), signs)[0])
+        wanted = _recruit(signs != 0, self.check(self.problem.on_ellipsoid(y), signs)[0])
         wanted[old.members] = True
-        self.working_set = self._working_set(
-            wanted | self._candidates(size) if size else wanted, old
-        )
+        if size:
+            wanted |= self._candidates(size)
+        self.working_set = self._working_set(wanted, old)
         minima, self.minima = self.minima[:_POLISHED], []
         for trial in minima:  # The old points come first in the new set.
             y = _embed(trial.iterate.y, slice(len(old.members)), len(self.working_set.members))
@@ -989,19 +1000,17 @@ class _Search:
         y, working_set, points, failures = self._as_start(y), self.working_set, [], 0
         if np.count_nonzero(y) > _MAX_SUPPORT:
             point = problem.on_ellipsoid(y)
-            return _Outcome([point], _Stop.TOO_WIDE, self._check(point, np.sign(y))[1])
+            return _Outcome([point], _Stop.TOO_WIDE, self.check(point, np.sign(y))[1])
         if np.count_nonzero(y[working_set.members]) < np.count_nonzero(y):
             working_set = self._working_set(y != 0, working_set)
         y = y * (1 + _JITTER / max(math.sqrt(y @ y), 1) * base.generic_vectors(1, problem.N)[0])
         for _ in range(self.options.Nit):
-            members = working_set.members
-            trial, _ = working_set.descend(
-                working_set.enter(y[members]), _POLISH * goal, steps, magnitude
-            )
+            members, iterate = working_set.members, working_set.enter(y[working_set.members])
+            trial, _ = working_set.descend(iterate, _POLISH * goal, steps, magnitude)
             _remove_perturbation(trial.iterate)
             y, signs = (_embed(part, members, problem.N) for part in trial.iterate[:2])
             points.append(problem.on_ellipsoid(y))
-            excesses, optimality = self._check(points[-1], signs)
+            excesses, optimality = self.check(points[-1], signs)
             excesses[members] = np.minimum(excesses[members], 0)
             if trial.stop is _Stop.RUNAWAY:
                 return _Outcome(points, _Stop.RUNAWAY, optimality)
@@ -1025,12 +1034,6 @@ class _Search:
         is_tame = self.problem.magnitude(dense[0]) < self.working_set.blocks.tame
         return [dense] * bool(is_tame) + singles
 
-    def undercuts(self, point: Array, outcome: _Outcome) -> bool:
-        problem = self.problem
-        return problem.cost_of(point) < problem.cost_of(outcome.points[-1]) - problem.rounding(
-            point
-        )
-
     def _merit(self, point: Array, stop: _Stop) -> float:
         y, blocks, cost = point[0], self.working_set.blocks, self.problem.cost_of(point)
         merit = _merit(blocks, cost, magnitude := self.problem.magnitude(y))
@@ -1038,14 +1041,14 @@ class _Search:
             merit += _handicap(blocks, cost, magnitude, np.count_nonzero(y))
         return merit
 
-    def _check(self, point: Array, signs: Array) -> tuple[Array, float]:
+    def check(self, point: Array, signs: Array) -> tuple[Array, float]:
         excesses = _excess_slopes(self.problem, self.normals, point, signs)
         excesses[~self.problem.is_distinct & (signs == 0)] = -1
         return excesses, max(excesses.max(), 0.0)
 
     def _as_start(self, y: Array) -> Array:
         """Add up the weights on duplicates, and choose a sign, so that -y takes the same path."""
-        y = np.bincount(self.problem.originals, y, len(y))
+        y = self.problem.merge_duplicates(y)
         return y * np.sign(y[np.abs(y).argmax()])
 
 
@@ -1875,7 +1878,7 @@ def _minimise_smooth(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> 
     for points, stop in subspace.converge(ellipsoid.normals, options):
         point, final = points[:, 0], stop is not _Stop.ITERATION_LIMIT
         # A start that is as low is an answer too, even if the eigenvalue is repeated.
-        if final and progress.best is start and not progress.undercuts(point, start):
+        if final and progress.best is start and not problem.undercuts(point, start):
             point = start if subspace.error(start) <= options.goal(_EIGENVECTOR) else point
         progress.offer(point, final)
     if subspace.unbounded:
@@ -2475,6 +2478,8 @@ class _Pair(NamedTuple):
 class _InverseModel:
     """The inverse Hessian of limited-memory BFGS."""
 
+    ridge: float
+
     def __init__(self, cost: _BlackBox) -> None:
         self.normals, self.factoriser = cost.normals, _Factoriser(cost.problem)
         self.pairs: deque[_Pair] = deque(maxlen=_MEMORY)
@@ -3008,29 +3013,21 @@ class _Progress:
         self.problem, self.start, self.best = problem, start, start
         self.log = _Log(start[0] * problem.scale, problem.cost_of(start) * problem.unit, options)
 
-    def undercuts(self, point: Array, other: Array) -> bool:
-        """Whether the point costs less, by more than rounding in either."""
-        problem = self.problem
-        rounding = problem.rounding(point) + problem.rounding(other)
-        return problem.cost_of(point) < problem.cost_of(other) - rounding
-
     def offer(self, point: Array, final: bool) -> None:
         """Log a point if it is better, or if it is final and as good."""
-        accepted = (
-            not self.undercuts(self.best, point) if final else self.undercuts(point, self.best)
-        )
-        if not accepted or point is self.best:
+        problem, y, start, best = self.problem, point[0], self.start[0], self.best
+        accepted = not problem.undercuts(best, point) if final else problem.undercuts(point, best)
+        if not accepted or point is best:
             return
-        problem, y, start = self.problem, point[0], self.start[0]
         # The cost is even: take the side that the start is on, so that -w gives minus the answer.
         side = y @ self.start[1]
         if abs(side) < _ORTHOGONAL:
             side = y[np.abs(y).argmax()] * start[np.abs(start).argmax()]
-        w, previous, self.best = y * problem.scale * math.copysign(1, side) + 0.0, self.best, point
+        w, self.best = y * problem.scale * math.copysign(1, side) + 0.0, point
         self.log.add(
             w,
             problem.cost_of(point) * problem.unit,
-            lambda: (problem.rounding(point) + problem.rounding(previous)) * problem.unit,
+            lambda: (problem.rounding(point) + problem.rounding(best)) * problem.unit,
         )
 
 
@@ -3315,6 +3312,11 @@ class _Problem:
             y
         )
 
+    def undercuts(self, point: Array, other: Array) -> bool:
+        """Whether the point costs less, by more than rounding in either."""
+        gain = self.cost_of(other) - self.cost_of(point)
+        return gain > 0 and gain > self.rounding(point) + self.rounding(other)
+
     def magnitude(self, Y: Array) -> Any:
         """Return sum(C_ii y_i^2). It is near y'Cy, unless weights cancel."""
         return Y**2 @ self.diagonals[0]
@@ -3397,6 +3399,9 @@ class _Problem:
     @cached_property
     def is_distinct(self) -> Array:
         return self.originals == np.arange(self.N)
+
+    def merge_duplicates(self, y: Array) -> Array:
+        return np.bincount(self.originals, y, self.N)
 
     def _marks(self, point: Array) -> Array:
         """Return a point's two products, in units of how far those of duplicates may differ."""
@@ -3586,7 +3591,7 @@ def _largest(values: Array, count: int) -> Array:
 _DEFAULT_TOL = 1e-4  # Under "auto", a lower tol tightens the goals in proportion,
 _TIGHTEST = 1e-6  # by this factor at most, which takes them down to rounding.
 _MAX_COUNT = 2**62  # A larger limit means the same, and would overflow a kernel's integers.
-_MAX_EFFORT = 1e4  # That is minutes for each component.
+_MAX_EFFORT = 1e4  # That is about five minutes for each component.
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,8 @@ def test_duplicates_give_the_minimum_over_distinct_points_whatever_the_start():
     expected = solve(randn(0, 150), C[:150, :150], D[:150, :150], be).elg[-1]
     opposed = np.zeros(300)
     opposed[[3, 153]] = 1, -0.5
-    for start in (randn(0, 300), opposed):
+    cheating = solve(randn(0, 300), C, D, be).w + 1e3 * (np.eye(300)[3] - np.eye(300)[153])
+    for start in (randn(0, 300), opposed, cheating):
         result = solve(start, C, D, be)
         assert result.converged and not np.any(result.w[:150] * result.w[150:])
         assert_allclose(result.elg[-1], expected, rtol=1e-3)

@@ -44,7 +44,7 @@ from numba.core.caching import FunctionCache
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["errsokm"]
 
 Array = NDArray[Any]

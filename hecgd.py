@@ -70,7 +70,7 @@ if __package__ and not TYPE_CHECKING:
 else:
     import errsokm as base
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Components", "ConvergenceWarning", "Result", "hecgd", "hecgd_components"]
 
 Array = base.Array
@@ -470,20 +470,20 @@ class _Selector:
         self.diagonals[1] += (self.springs**2).sum(axis=0)
         self.noise = _NOISE_MARGIN * self.ridges[0]
         self.alone = np.where(c > self.noise, d / c, math.inf)
+        lowest = self.alone.min()
+        self.firsts = np.flatnonzero(self.alone <= lowest + _SAME_SUM * max(abs(lowest), 1))
         # Distances from one point show how far apart the points are, whatever their offset.
         longest = c.argmax(keepdims=True)
         distances = c - self._rows(longest)[0, 0] ** 2 / c[longest]
         self.floors = self.noise + _INDEPENDENT * c * (distances / c).max()
 
     def first_points(self) -> list[int]:
-        lowest = self.alone.min()
-        firsts = np.flatnonzero(self.alone <= lowest + _SAME_SUM * max(abs(lowest), 1))
-        if len(firsts) == 1:
-            return firsts.tolist()
+        if len(self.firsts) == 1:
+            return self.firsts.tolist()
         # In correlation matrices and CCA all points tie, so also begin where eigenvectors peak.
         features = _Subspace(self.problem).guides(self.ellipsoid.normals).features[:2]
         heights = np.where(self.alone < math.inf, features**2 / self.diagonals[0], 0)
-        return np.unique([firsts[0], *heights.argmax(axis=1)]).tolist()
+        return np.unique([self.firsts[0], *heights.argmax(axis=1)]).tolist()
 
     def rank(self, support: _Support) -> tuple[int, float]:
         """Lower is better: first have a point for each component, then a low sum."""
@@ -502,8 +502,7 @@ class _Selector:
             support = self._grown(support, batch, math.inf)
             if len(support.points) == size:
                 break
-        if math.isnan(support.total):  # A batch leaves it open.
-            support = self._support(support.points, support.rows)
+        support = self._support(support.points, support.rows)  # Growing can leave the total open.
         return self._exchanged(support) if len(support.points) > 1 else support
 
     def _exchanged(self, support: _Support) -> _Support:
@@ -531,12 +530,16 @@ class _Selector:
         arrows, overlaps, distances = self.arrows(support)
         bounds = np.where(distances > self.floors, 0.0, math.inf)
         bounds[support.points] = math.inf
-        _bound_arrows(arrows, self.count, bounds)
+        count = self.count
+        if len(self.firsts) > 1 and to_beat == math.inf:
+            # Where single points tie, so do traces, and rounding would choose. Take the lower half.
+            count = min(count, (size + 1) // 2)
+        _bound_arrows(arrows, count, bounds)
         if batch == 1:
-            best, total = _best_arrow(arrows, self.count, bounds, to_beat)
+            best, total = _best_arrow(arrows, count, bounds, to_beat)
             new = np.array([best] if total < to_beat else [], np.intp)
         else:
-            new, total = self._batch(arrows, overlaps, distances, bounds, batch), math.nan
+            new, total = self._batch(arrows, overlaps, distances, bounds, batch, count), math.nan
         if not len(new):
             return support
         points, rows = np.append(support.points, new), np.hstack([support.rows, self._rows(new)])
@@ -557,16 +560,22 @@ class _Selector:
         return arrows, overlaps, distances
 
     def _batch(
-        self, arrows: _Arrows, overlaps: Array, distances: Array, bounds: Array, batch: int
+        self,
+        arrows: _Arrows,
+        overlaps: Array,
+        distances: Array,
+        bounds: Array,
+        batch: int,
+        count: int,
     ) -> Array:
         """Pick points in turn. Each pick takes its share out of the gains that others promise.
 
         To first order, a gain is the squared coupling with the wanted eigenvectors over the
         squared distance. A pick changes both by one step of a Cholesky factorisation.
         """
-        wanted = min(self.count, len(arrows.values))
+        wanted = min(count, len(arrows.values))
         gains = arrows.values[:wanted].sum() - bounds
-        if wanted < self.count:  # Each point brings an eigenvalue of its own, for better or worse.
+        if wanted < count:  # Each point brings an eigenvalue of its own, for better or worse.
             gains -= gains[bounds < math.inf].min(initial=0)
         couplings = arrows.borders[:wanted] * np.sqrt(distances)
         rates = gains / np.maximum((arrows.borders[:wanted] ** 2).sum(axis=0), _TINY)

@@ -1,42 +1,43 @@
-"""How much of the digits' variance five kernel components capture, against the points they use."""
+"""How much of the digits' held-out variance ten components keep, against the points they use."""
 
 import matplotlib.pyplot as plt
 import numpy as np
-import scipy.linalg
+from sklearn.cluster import KMeans
 from sklearn.datasets import load_digits
-from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.decomposition import PCA
+from sklearn.kernel_approximation import Nystroem
 
-from hecgd import hecgd_components
+from estimators import Array, SparseKernelPCA
 
-X = load_digits().data[:600]
-K = rbf_kernel(X, gamma=1 / (X.shape[1] * X.var()))
-A = K - K.mean(axis=0)
-C, D = K, -A.T @ A / len(K)
-budgets = [5, 7, 10, 14, 20, 28, 40]
-
-
-def variance(points: list[int]) -> float:
-    block = np.ix_(points, points)
-    return -scipy.linalg.eigvalsh(D[block], C[block])[:5].sum()
+rng = np.random.default_rng(0)
+train, test = np.split(rng.permutation(load_digits().data), [1200])
+budgets, gamma = [10, 14, 20, 28, 40, 56], 1 / (64 * train.var())
 
 
-greedy: list[int] = []
-while len(greedy) < budgets[-1]:
-    greedy.append(max(set(range(len(K))) - set(greedy), key=lambda i: variance([*greedy, i])))
-draws = [np.random.default_rng(seed).permutation(len(K)) for seed in range(20)]
-ours = [hecgd_components(C, D, 0, 5, max_support=k, verbose=False) for k in budgets]
+def ours(**parameters: object) -> float:
+    return SparseKernelPCA(10, **parameters).fit(train).transform(test).var(axis=0).sum()
+
+
+def landmarks(points: Array) -> float:
+    basis = Nystroem(gamma=gamma, n_components=len(points)).fit(points)
+    return PCA(10).fit(basis.transform(train)).transform(basis.transform(test)).var(axis=0).sum()
+
+
 curves = {
-    "hecgd_components": [-result.costs.sum() for result in ours],
-    "greedy selection": [variance(greedy[:k]) for k in budgets],
-    "random landmarks (mean of 20)": [np.mean([variance(d[:k]) for d in draws]) for k in budgets],
+    "SparseKernelPCA": [ours(max_support=k) for k in budgets],
+    "k-means": [landmarks(KMeans(k, random_state=0).fit(train).cluster_centers_) for k in budgets],
+    "SparseKernelPCA, on training rows": [ours(max_support=k, move_points=False) for k in budgets],
+    "random rows": [landmarks(rng.permutation(train)[:k]) for k in budgets],
 }
 
-dense = variance(list(range(len(K))))
+dense = ours(max_support=None)
 figure, axis = plt.subplots(figsize=(6.5, 4.2), layout="constrained")
-axis.axhline(1, color="black", linestyle="--", label=f"dense, {len(K)} points")
+axis.axhline(1, color="black", linestyle="--", label=f"dense, {len(train):,} points")
 for name, curve in curves.items():
     axis.plot(budgets, np.array(curve) / dense, "o-", label=name, markersize=4)
-    print(f"{name:30}", np.round(np.array(curve) / dense, 3))
-axis.set(xlabel="points used", ylabel="share of the dense variance", title="Five components")
+    print(f"{name:34}", np.round(np.array(curve) / dense, 3))
+axis.set(
+    xlabel="points used", ylabel="share of the dense variance", title="Ten components, held out"
+)
 axis.legend()
 figure.savefig("budget.png", dpi=90)

@@ -11,21 +11,15 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path += [str(ROOT), str(ROOT / "tests"), str(ROOT / "docs" / "examples")]
+sys.path += [str(ROOT), str(ROOT / "tests")]
 
 import numpy as np
-from sklearn.datasets import make_blobs
 
 import problems
-from blockwise import blockwise_pca
 
 
 def tridiagonal():
     return problems.solve(problems.randn(0, 200_000), *problems.tridiagonal(200_000), 1e-3)
-
-
-def blockwise():
-    return blockwise_pca(make_blobs(50_000, 8, centers=6, cluster_std=3, random_state=0)[0], 3, 12)
 
 
 def interrupt():
@@ -50,7 +44,7 @@ def measure(job):
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (tridiagonal, interrupt, blockwise)}
+    jobs = {job.__name__: job for job in (tridiagonal, interrupt)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=jobs, default=jobs)
     for name in parser.parse_args().only:

@@ -1,0 +1,269 @@
+"""The scikit-learn estimators in docs/examples/estimators.py."""
+
+import pickle
+import tracemalloc
+
+import dask.array
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.sparse
+from distributed import Client, LocalCluster
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.cluster import KMeans
+from sklearn.decomposition import PCA, KernelPCA
+from sklearn.kernel_approximation import Nystroem
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import estimators
+import problems
+from estimators import SparseKernelCCA, SparseKernelPCA, SparseKernelSFA
+from hecgd import hecgd_components
+from problems import randn
+
+kinds = pytest.mark.parametrize("kind", [SparseKernelPCA, SparseKernelSFA, SparseKernelCCA])
+
+
+def series(N):
+    """Two views that suit all three methods."""
+    X, Y = problems.two_views(N)
+    order = np.argsort(X[:, 0] + 0.3 * randn(0, N))
+    return X[order], Y[order]
+
+
+def assert_same_up_to_sign(ours, theirs, atol):
+    assert_allclose(ours * np.sign((ours * theirs).sum(axis=0)), theirs, rtol=0, atol=atol)
+
+
+@pytest.mark.parametrize(("name", "N"), [("digits", 50), ("digits", 700), ("moons", 700)])
+def test_dense_pca_is_scikit_learns(name, N):
+    train, test = np.split(problems.sample(name, N + 200), [N])
+    ours = SparseKernelPCA(5, max_support=None, gamma=0.2).fit(train)
+    theirs = KernelPCA(5, kernel="rbf", gamma=0.2, eigen_solver="dense").fit(train)
+    assert_same_up_to_sign(ours.transform(test), theirs.transform(test), 1e-6)
+
+
+@pytest.mark.parametrize("max_support", [None, 6])
+def test_sfa_recovers_the_slow_sine(max_support):
+    X, slow = problems.toy_signal(1000)
+    model = SparseKernelSFA(1, max_support=max_support, kernel="poly", degree=2).fit(X[::2])
+    assert abs(np.corrcoef(model.transform(X[1::2])[:, 0], slow[1::2])[0, 1]) > 0.999
+    assert_allclose(model.transform(X[::2]).std(), 1, rtol=1e-6)
+
+
+def test_sfa_takes_no_difference_between_sequences():
+    X = np.r_[problems.toy_signal(200)[0], problems.toy_signal(200)[0] + [9, 0]]
+    apart, joined = (
+        SparseKernelSFA(1, alpha=0).fit(X, groups=g) for g in (np.arange(400) // 200, None)
+    )
+    assert apart.costs_[0] < 1e-4 and joined.costs_[0] > 1e-3
+
+
+def test_dense_cca_is_the_eigenvector():
+    X, Y = problems.two_views(300)
+    model = SparseKernelCCA(2, max_support=None, alpha=0.1, gamma=0.5).fit(X[:200], Y[:200])
+    kernels = [rbf_kernel(V, V[:200], gamma=0.5) for V in (X, Y)]
+    C, D = problems.cca(*(K[:200] for K in kernels))
+    halves = np.split(scipy.linalg.eigh(D, C)[1][:, :2] * np.sqrt(2), 2)
+    theirs = [(K[200:] - K[:200].mean(axis=0)) @ W for K, W in zip(kernels, halves, strict=True)]
+    assert_same_up_to_sign(np.vstack(model.transform(X[200:], Y[200:])), np.vstack(theirs), 1e-6)
+
+
+@pytest.mark.parametrize("sparsity", [{"max_support": 12}, {"be": 0.002}])
+@kinds
+def test_pipeline_clone_and_pickle(kind, sparsity):
+    X, Y = series(400)
+    pipeline = make_pipeline(StandardScaler(), kind(2, **sparsity))
+    features = pipeline.fit_transform(X, Y)
+    assert features.shape == (400, 2) and len(pipeline.get_feature_names_out()) == 2
+    assert_allclose(features.mean(axis=0), 0, atol=1e-9)
+    assert_array_equal(clone(pipeline).fit(X, Y).transform(X), features)
+    assert_array_equal(pickle.loads(pickle.dumps(pipeline)).transform(X), features)
+    assert len(pickle.dumps(pipeline)) < X.nbytes
+
+
+def test_check_estimator():
+    results = check_estimator(SparseKernelPCA(), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 30
+
+
+# ---- Many samples
+
+
+@pytest.mark.parametrize("sparsity", [{"max_support": 10}, {"be": 0.003}])
+@kinds
+def test_the_weights_are_solved_on_all_the_rows(kind, sparsity, monkeypatch):
+    monkeypatch.setattr(estimators, "SAMPLE_ROWS", 300)
+    monkeypatch.setattr(estimators, "BLOCK_ENTRIES", 700)
+    (X, Y), groups = series(1500), np.arange(1500) // 211
+    if kind is SparseKernelSFA:
+        model = kind(2, alpha=0, **sparsity).fit(X, groups=groups)
+        U = model.transform(X)
+        costs = (np.diff(U, axis=0)[np.diff(groups) == 0] ** 2).mean(axis=0)
+        assert_allclose(np.cov(U.T, bias=True), np.eye(2), atol=1e-5)
+    elif kind is SparseKernelCCA:
+        U, V = (model := kind(2, alpha=0, **sparsity).fit(X, Y)).transform(X, Y)
+        costs = -(U * V).sum(axis=0) / 1499
+    else:
+        costs = -(model := kind(2, **sparsity).fit(X)).transform(X).var(axis=0)
+    W = np.vstack([view.weights for view in model.views_])
+    penalties = model.be * np.abs(W).sum(axis=0) ** 2 / (W**2).sum(axis=0)
+    assert_allclose(model.costs_, costs + penalties, rtol=1e-4)
+
+
+def test_small_data_on_their_own_rows_are_exact():
+    X = problems.sample("digits", 500)
+    C, D = problems.pca(problems.kernel(X))
+    expected = hecgd_components(C, D / 500, 0, 3, max_support=12, verbose=False)
+    model = SparseKernelPCA(3, max_support=12, move_points=False).fit(X)
+    assert_array_equal(model.views_[0].indices, expected.support)
+    assert_array_equal(model.views_[0].points, X[expected.support])
+    assert_allclose(model.costs_, expected.costs)
+
+
+@kinds
+def test_a_memory_map_is_fitted_in_memory_that_does_not_grow(kind, tmp_path, capsys):
+    np.save(tmp_path / "X.npy", randn(0, 400_000, 8).astype(np.float32))
+    X, peaks = np.load(tmp_path / "X.npy", mmap_mode="r"), []
+    kind(2, max_support=8).fit(X[:100], X[:100])  # Compile outside the measurement.
+    for N in (40_000, 400_000):
+        tracemalloc.start()
+        kind(2, max_support=8, verbose=True).fit(X[:N], X[:N])
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 1.2 * peaks[0] and "400k/400k" in capsys.readouterr().err
+
+
+def test_dask_gives_the_result_in_memory_and_gathers_nothing():
+    (X, Y), groups = series(9000), np.arange(9000) // 1000
+    local = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with LocalCluster(**local, host="127.0.0.1") as cluster, Client(cluster):
+        lazy_X, lazy_Y = dask.array.from_array(X, (1500, 1)), dask.array.from_array(Y, (2000, 2))
+        for kind, extra in [
+            (SparseKernelPCA, {}), (SparseKernelSFA, {"groups": groups}), (SparseKernelCCA, {}),
+        ]:  # fmt: skip
+            ours = kind(2, max_support=10).fit(lazy_X, lazy_Y, **extra)
+            theirs = kind(2, max_support=10).fit(X, Y, **extra)
+            features = ours.transform(lazy_X)
+            assert isinstance(features, dask.array.Array) and features.numblocks == (6, 1)
+            assert_same_up_to_sign(features.compute(), theirs.transform(X), 1e-6)
+        with pytest.raises(ValueError, match="NaN"):
+            SparseKernelPCA().fit(dask.array.where(lazy_X == X[4321, 0], np.nan, lazy_X))
+
+
+def test_a_dense_model_that_cannot_be_stored_is_refused():
+    with pytest.raises(ValueError, match="8000 samples at most, not 100000: set max_support"):
+        SparseKernelPCA(max_support=None).fit(np.zeros((100_000, 2)))
+
+
+# ---- Better points
+
+
+@kinds
+def test_the_slopes_of_the_points_match_finite_differences(kind):
+    data = list(series(60))[: 1 + (kind is SparseKernelCCA)]
+    model = kind() if kind is SparseKernelPCA else kind(alpha=0.1)
+    steps = np.arange(60) % 20 < 19 if kind is SparseKernelSFA else None
+    points, moves = [X[::12] for X in data], randn(0, len(data), 5, 2)
+
+    def cost(h):
+        return estimators.cost_and_slopes(
+            list(points + h * moves), data, steps, model._forms(60), 2
+        )
+
+    assert_allclose(np.vdot(cost(0)[1], moves), (cost(1e-6)[0] - cost(-1e-6)[0]) / 2e-6, rtol=1e-5)
+
+
+def test_moved_points_fall_short_by_half_as_much_as_k_means():
+    train, test = np.split(problems.sample("digits", 1500), [1000])
+    centres = KMeans(30, random_state=0).fit(train).cluster_centers_
+    basis = Nystroem(gamma=1 / (64 * train.var()), n_components=30).fit(centres)
+    theirs = PCA(10).fit(basis.transform(train)).transform(basis.transform(test)).var(axis=0).sum()
+    ours, dense = (
+        SparseKernelPCA(10, max_support=k).fit(train).transform(test).var(axis=0).sum()
+        for k in (30, None)
+    )
+    assert dense - ours < (dense - theirs) / 2
+
+
+def test_random_state():
+    X = problems.sample("digits", 500)
+    states = 0, 0, np.random.RandomState(0), 1
+    points = [
+        SparseKernelPCA(max_support=6, random_state=s).fit(X).views_[0].points for s in states
+    ]
+    assert [np.array_equal(points[0], other) for other in points[1:]] == [True, True, False]
+
+
+# ---- Data as they come
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "laplacian", "linear"])
+@kinds
+def test_an_offset_changes_nothing(kind, kernel):
+    (X, Y), offset = series(300), np.array([450_000, 5_400_000])
+    model = kind(2, max_support=12, kernel=kernel, gamma=0.5)
+    near, far = (clone(model).fit(X + o, Y - o).transform(X + o) for o in (0, offset))
+    assert_same_up_to_sign(far, near, 1e-3)
+
+
+def test_latitudes_and_longitudes_give_an_almost_constant_kernel():
+    X = 0.05 * randn(0, 400, 2) * [2, 1] + [52.5, -113.5]
+    expected = np.linalg.eigvalsh(np.cov(X.T, bias=True))[::-1] / X.var()
+    assert_allclose(SparseKernelPCA().fit_transform(X).var(axis=0), expected, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("alpha", "units"), [(1e-4, 1e3), (0, 1e9)])
+def test_one_channel_in_larger_units_hides_nothing(alpha, units):
+    t = np.linspace(0, 2 * np.pi, 400)
+    X = np.c_[np.sin(t), units * randn(0, 400), randn(1, 400, 3)]
+    slow = SparseKernelSFA(1, kernel="linear", alpha=alpha).fit_transform(X)[:, 0]
+    shared = SparseKernelCCA(1, kernel="linear", alpha=alpha).fit_transform(X, np.sin(t))[:, 0]
+    assert np.abs(np.corrcoef([np.sin(t), slow, shared])).min() > 0.999
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "linear", "cosine"])
+@kinds
+def test_sparse_rows_give_the_model_of_dense_ones(kind, kernel):
+    X = scipy.sparse.random(60, 30, density=0.3, random_state=0, format="csr")
+    model, y = kind(2, max_support=None, kernel=kernel), randn(0, 60, 3)
+    ours, theirs = (clone(model).fit(A, y).transform(A) for A in (X, X.toarray()))
+    assert_same_up_to_sign(ours, theirs, 1e-5)
+    assert scipy.sparse.issparse(kind(2, max_support=8, kernel=kernel).fit(X, y).views_[0].points)
+
+
+def test_the_default_budget_refuses_nothing_and_caps_no_penalty():
+    X = problems.sample("digits", 400)
+    assert SparseKernelPCA(60).fit_transform(X).shape == (400, 60)
+    assert SparseKernelPCA(2, be=1e-5).fit(X).n_support_ > 100
+
+
+@kinds
+def test_scores_steer_a_grid_search(kind):
+    X, Y = series(600)
+    search = GridSearchCV(
+        kind(1, max_support=12), {"gamma": [3000.0, 0.3]}, cv=[(np.r_[:600:2], np.r_[1:600:2])]
+    )
+    assert search.fit(X, Y).best_params_ == {"gamma": 0.3}
+
+
+def test_inverse_transform_denoises():
+    clean = problems.sample("digits", 1200)
+    noisy = clean + 0.3 * randn(0, 1200, 64)
+    model = SparseKernelPCA(20).fit(clean[:1000])
+    denoised = model.inverse_transform(model.transform(noisy[1000:]))
+    assert np.var(denoised - clean[1000:]) < 0.5 * 0.3**2
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"max_support": 0}, {"max_support": "all"}, {"gamma": -1}, {"gamma": "auto"}, {"alpha": 2}],
+)
+def test_bad_parameters_are_named(bad):
+    with pytest.raises(ValueError, match=f"{next(iter(bad))} must"):
+        SparseKernelSFA(**bad).fit(series(50)[0])

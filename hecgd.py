@@ -713,8 +713,8 @@ _POLISH = 0.01  # A polish aims this far below its goal, as the check rounds in 
 _MAX_SUPPORT = 4000  # Its working set and Newton model then hold about 1 GB of entries.
 
 # Work is counted in multiply-adds, so that the same input always gives the same output.
-_OPENING_WORK = 2.5e6  # Under a millisecond.
-_SEARCH_WORK = 1.1e8  # About 30 ms, for each unit of effort, where the minima differ most.
+_OPENING_WORK = 1.2e6  # One trial of each kind, on a narrow support.
+_SEARCH_WORK = 1.3e8  # About 35 ms, for each unit of effort, where the minima differ most.
 _FULL_SPREAD = 0.1  # Imitations that end this far above the best, relatively, earn all of that.
 _LEAST_SHARE = 0.2  # A small problem always gets this share, as its whole can then be searched.
 _CONSTRAINED = 3  # A large one gets it only as its constraints, up to so many, multiply the minima.
@@ -3389,21 +3389,30 @@ class _Problem:
     def originals(self) -> Array:
         """For each point, the first one whose rows of C and D agree with its own.
 
-        Rows that agree give equal generic products. Only if some do is a second product taken.
+        Rows that agree give equal generic products. Only points that do get a second product,
+        with a vector that is zero elsewhere, so that it reads only their rows.
         """
-        originals = np.arange(self.N)
-        marks = self._marks(self.probe)
-        if np.diff(np.sort(marks[0])).min(initial=math.inf) > 1:
+        originals, tolerances = (
+            np.arange(self.N),
+            self._duplicate_tolerances()[:, None] * self.scale,
+        )
+        marks = self.probe[1:] / tolerances
+        order = np.argsort(marks[0])
+        close = np.flatnonzero(np.diff(marks[0, order]) <= 1)
+        if not len(close):
             return originals
-        second = self.multiply(base.generic_vectors(1, self.N, seed=2))[:, 0]
-        marks, groups = np.vstack([marks, self._marks(second)]), np.zeros(self.N, np.intp)
-        for mark in marks:
+        suspects = np.union1d(order[close], order[close + 1])
+        y = _embed(base.generic_vectors(1, len(suspects), seed=2), suspects, self.N)
+        marks = np.vstack([marks, self.multiply(y)[1:, 0] / tolerances])[:, suspects]
+        groups = np.zeros(len(suspects), np.intp)
+        for mark in marks:  # Split each group where this mark has a gap.
             order = np.lexsort((mark, groups))
-            groups[order] = np.cumsum(
-                np.r_[0, (np.diff(groups[order]) > 0) | (np.diff(mark[order]) > 1)]
-            )
+            gaps = (np.diff(groups[order]) > 0) | (np.diff(mark[order]) > 1)
+            groups[order] = np.append(0, gaps.cumsum())
         firsts = np.unique(groups, return_index=True)[1][groups]
-        return np.where(np.abs(marks - marks[:, firsts]).max(axis=0) <= 1, firsts, originals)
+        agree = np.abs(marks - marks[:, firsts]).max(axis=0) <= 1  # A group may be a long chain.
+        originals[suspects[agree]] = suspects[firsts[agree]]
+        return originals
 
     @cached_property
     def is_distinct(self) -> Array:
@@ -3412,13 +3421,13 @@ class _Problem:
     def merge_duplicates(self, y: Array) -> Array:
         return np.bincount(self.originals, y, self.N)
 
-    def _marks(self, point: Array) -> Array:
-        """Return a point's two products, in units of how far those of duplicates may differ."""
-        precision, products = self.precision, point[1:] / self.scale
+    def _duplicate_tolerances(self) -> Array:
+        """Return how far the generic products of duplicates may differ, for C and for D."""
+        precision, products = self.precision, self.probe[1:] / self.scale
         noise = max(precision.arithmetic, min(precision.stored, _DUPLICATES[1]) / _NOISE_MARGIN)
         lows, highs = np.sort(products)[:, [self.N // 4, 3 * self.N // 4]].T  # The quartiles.
         rounding = noise * np.array([precision.size_C, precision.size_D]) / self.scale.max()
-        return products / (rounding + (highs - lows) * _DUPLICATES)[:, None]
+        return rounding + (highs - lows) * _DUPLICATES
 
 
 def _read_problem(

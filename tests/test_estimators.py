@@ -59,7 +59,8 @@ def test_sfa_recovers_the_slow_sine(max_support):
 def test_sfa_takes_no_difference_between_sequences():
     X = np.r_[problems.toy_signal(200)[0], problems.toy_signal(200)[0] + [9, 0]]
     apart, joined = (
-        SparseKernelSFA(1, alpha=0).fit(X, groups=g) for g in (np.arange(400) // 200, None)
+        SparseKernelSFA(1, alpha=0, move_points=False).fit(X, groups=g)
+        for g in (np.arange(400) // 200, None)
     )
     assert apart.costs_[0] < 1e-4 and joined.costs_[0] > 1e-3
 

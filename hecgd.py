@@ -744,13 +744,13 @@ _JITTER = 0.01  # A polish starts this far off, as Newton's method would rest on
 
 # Large weights that cancel on close points lower the penalty without making w sparse. They show
 # in the magnitude, sum(C_ii y_i^2), which is near y'Cy = 1 if nothing cancels.
-_TAME = 300.0  # A magnitude that is free of charge,
-_GENERIC_SHARE = 0.1  # as is this share of a generic vector's, if that is larger,
+_TAME = 3000.0  # A magnitude that is free of charge: opposite weights of 40. At 300, CCA loses 10%.
+_GENERIC_SHARE = 0.1  # This share of a generic vector's is free too, if that is larger,
 _MOST_TAME = 1e8  # up to where y'Cy keeps seven digits.
 _CHARGE = 10.0  # Each decade above it ranks as this many times be: more than cancelling can gain.
-_RUNAWAY = 7e3  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
-_SUSPECT = 100.0  # On the way there, a cost counts as doubled from this multiple on.
-_IMITATION_RIDGE = 1e-3  # Imitations pay this times be for a tame magnitude.
+_RUNAWAY = 700.0  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
+_SUSPECT = 10.0  # On the way there, a cost counts as doubled from this multiple on.
+_IMITATION_RIDGE = 0.01  # Imitations pay this times be for a tame magnitude.
 
 
 def _minimise_sparse(

@@ -99,21 +99,18 @@ def check(seed):
     assert np.abs(directions.T @ directions - np.eye(count)).max() <= 10 * accuracy
     assert np.abs(found.costs - costs).max() <= 10 * slack
     assert len(found.support) <= (budget or len(K))
-    ending = "converged" if found.converged else "warns"
     if not be and found.converged:
-        span = scipy.linalg.orth(F[found.support].T, rcond=1e-9)
-        error = np.abs(costs + (variances(F, span) if budget else dense)[:count]).max()
-        # A few points far from the origin can need weights that cancel in all but four digits.
-        rounding = np.finfo(float).eps * (K.diagonal() @ found.W**2).max() * dense[0]
-        assert error <= max(slack, 200 * rounding * bool(budget))
-        ending += ", with two digits" * bool(error > slack)
+        # K holds squares, so a few points give a direction only if it is above 1e-6 of them.
+        spans = (scipy.linalg.orth(F[found.support].T, rcond) for rcond in (1e-6, 1e-9))
+        least, most = (variances(F, span)[:count] if budget else dense[:count] for span in spans)
+        assert np.all(-costs[: len(least)] >= least - slack) and np.all(-costs <= most + slack)
     if be:
         judge_sparse(found, C, D, be, F, budget, accuracy)
     # Where points are dependent, weights on them can cancel and lower the penalty for ever.
     distinct = len(np.unique(K, axis=0))
     has_minimum = not be or np.linalg.matrix_rank(F, 1e-3) == distinct
     kind = "has a minimum" if has_minimum else "may have none"
-    return family.__name__, kind, ending
+    return family.__name__, kind, "converged" if found.converged else "warns"
 
 
 def judge_sparse(found, C, D, be, F, budget, accuracy):

@@ -23,7 +23,7 @@ from problems import kernel, pca, randn, sample, small_pca, solve
 @pytest.mark.parametrize("seed", range(96))
 def test_slice_of_the_sweep(seed):
     _, kind, ending = ordinary.check(seed)
-    assert ending != "warns" or kind == "may have none"
+    assert ending == "converged" or kind == "may have none"
 
 
 # ---- Precision

@@ -68,7 +68,8 @@ def digits(report):
     report.time("hecgd after a BLAS call", lambda: (p.C @ p.w, problems.solve(*p)))
     ours(report, p._replace(C=np.asfortranarray(p.C), D=np.asfortranarray(p.D)), "Fortran order")
     ours(report, p._replace(C=aslinearoperator(p.C), D=aslinearoperator(p.D)), "operators")
-    ours(report, p._replace(W=components(p.C, p.D, p.be, 5).W), "five columns in W")
+    report.heading("The same with five columns in W")
+    ours(report, p._replace(W=components(p.C, p.D, p.be, 5).W))
 
 
 def sparse(report):

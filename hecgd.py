@@ -744,13 +744,15 @@ _JITTER = 0.01  # A polish starts this far off, as Newton's method would rest on
 
 # Large weights that cancel on close points lower the penalty without making w sparse. They show
 # in the magnitude, sum(C_ii y_i^2), which is near y'Cy = 1 if nothing cancels.
-_TAME = 3000.0  # A magnitude that is free of charge: opposite weights of 40. At 300, CCA loses 10%.
+_TAME = 1000.0  # A magnitude that is free of charge: opposite weights of about 20.
+_BOLDEST = 3.0  # The effort multiplies it, up to this. CCA's lowest minima can need that much.
 _GENERIC_SHARE = 0.1  # This share of a generic vector's is free too, if that is larger,
 _MOST_TAME = 1e8  # up to where y'Cy keeps seven digits.
 _CHARGE = 10.0  # Each decade above it ranks as this many times be: more than cancelling can gain.
-_RUNAWAY = 700.0  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
-_SUSPECT = 10.0  # On the way there, a cost counts as doubled from this multiple on.
-_IMITATION_RIDGE = 0.01  # Imitations pay this times be for a tame magnitude.
+_RUNAWAY = 2000.0  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
+_LEAST_ROOM = 200.0  # Where noise lowers that limit, the free magnitude stays this far below.
+_SUSPECT = 30.0  # On the way there, a cost counts as doubled from this multiple on.
+_IMITATION_RIDGE = 3e-3  # Imitations pay this times be for a tame magnitude.
 
 
 def _minimise_sparse(
@@ -962,9 +964,9 @@ class _Search:
         if known is None:
             members = marked.nonzero()[0]
             blocks = problem.blocks(members, members)
-            tame = _tame_magnitude(
-                blocks[0], self.normals[:, members], [y[members] for y in self.hints]
-            )
+            hints = [y[members] for y in self.hints]
+            tame = _tame_magnitude(blocks[0], self.normals[:, members], hints)
+            tame = max(tame, _TAME * min(self.options.effort, _BOLDEST))
             return _WorkingSet(problem, members, blocks, tame, self.origin)
         held = marked[known.members].nonzero()[0]
         marked[known.members] = False
@@ -1092,6 +1094,7 @@ class _WorkingSet:
     ) -> None:
         precision, scale = problem.precision, problem.scale[members]
         limit = min(_RUNAWAY * tame, precision.largest_magnitude)
+        tame = min(tame, max(limit / _LEAST_ROOM, _LEAST_ROOM))
         self.members = members
         self.blocks = _Blocks(
             blocks[0], blocks[1], scale, problem.be, tame, limit, precision.products
@@ -3424,7 +3427,7 @@ class _Problem:
     def _duplicate_tolerances(self) -> Array:
         """Return how far the generic products of duplicates may differ, for C and for D."""
         precision, products = self.precision, self.probe[1:] / self.scale
-        noise = max(precision.arithmetic, min(precision.stored, _DUPLICATES[1]) / _NOISE_MARGIN)
+        noise = max(precision.arithmetic, min(precision.stored, _DUPLICATES[1]))
         lows, highs = np.sort(products)[:, [self.N // 4, 3 * self.N // 4]].T  # The quartiles.
         rounding = noise * np.array([precision.size_C, precision.size_D]) / self.scale.max()
         return rounding + (highs - lows) * _DUPLICATES

@@ -455,8 +455,9 @@ class _Selector:
         problem, precision = ellipsoid.problem, ellipsoid.problem.precision.of_part(budget)
         self.ellipsoid, self.problem, self.count, self.budget = ellipsoid, problem, count, budget
         self.part = replace(problem, precision=precision)
-        self.work, self.springs = 0.0, ellipsoid.normals
-        if len(self.springs):
+        # On a shortlist only the normals are known. No unit vector's CW is longer than sqrt(N).
+        self.work, self.springs = 0.0, ellipsoid.normals * math.sqrt(_SPRING * problem.N)
+        if len(self.springs) and ellipsoid.W.size:
             W, CW, DW = (
                 ellipsoid.W / np.sqrt(np.abs(ellipsoid.W[0] * ellipsoid.W[1]).sum(1))[:, None]
             )

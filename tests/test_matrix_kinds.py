@@ -62,6 +62,9 @@ def test_a_budget_on_large_operators_without_diagonals():
     result = hecgd_components(C, D, 0, 2, max_support=10, verbose=False)
     assert result.converged and len(result.support) == 10
     assert result.costs.sum() <= -0.97 * np.linalg.eigvalsh(F.T @ F)[-2:].sum()
+    third = hecgd_components(C, D, 0, 1, W=result.W, max_support=10, verbose=False)
+    assert problems.violation(third.W, C, result.W) < 1e-9
+    assert third.costs[0] <= -0.9 * np.linalg.eigvalsh(F.T @ F)[-3]
 
 
 def peak_bytes(run):

@@ -399,8 +399,9 @@ def _on_budget(ellipsoid: _Ellipsoid, starts: Array, options: _Options, budget: 
 # The support is grown greedily, and then its points are offered in turn for exchange. While that
 # is cheap, it starts again from random halves of the best support. In the support's eigenvectors,
 # a candidate borders a diagonal matrix to make an arrow. A lower bound on each arrow's sum rules
-# out most candidates, and the secular equation is solved for the rest, so the choice is exact. A
-# large support moves a batch of points for each eigendecomposition.
+# out most candidates, and the secular equation is solved for the rest. A large support moves a
+# batch of points for each eigendecomposition. Arrows only propose: an exchange is judged on the new
+# support's own eigenvalues.
 
 _MAX_BUDGET = 1000  # Its rows of C and D take 16 kB for each point of the problem.
 _POINTS_PER_MOVE = 24  # One point moves at a time for each so many. It keeps the time near k^2 N.
@@ -448,35 +449,56 @@ class _Arrows(NamedTuple):
     tips: Array
 
 
+def _springs(ellipsoid: _Ellipsoid) -> Array:
+    """Return rows S such that adding S'S to D holds the weights close to C-orthogonal to W."""
+    if not ellipsoid.W.size or not len(ellipsoid.normals):
+        # On a shortlist only the normals are known. No unit vector's CW is longer than sqrt(N).
+        return ellipsoid.normals * math.sqrt(_SPRING * ellipsoid.problem.N)
+    lengths = np.sqrt(np.abs(ellipsoid.W[0] * ellipsoid.W[1]).sum(axis=1))
+    W, CW, DW = ellipsoid.W[:, lengths > 0] / lengths[lengths > 0, None]
+    return CW * math.sqrt(_SPRING * (1 + np.abs(W @ DW.T).max(initial=0)))
+
+
+def _selection_ridges(precision: _Precision, c: Array, d: Array) -> Array:
+    """Return the ridges for C and D, given their diagonals."""
+    on_C, on_D = precision.entries * precision.size_C, precision.entries * precision.size_D
+    # Where the cost is negative, noise in C could pass for a gain. Make it a clear loss.
+    gain = -np.min(d / c, initial=0, where=c > on_C)
+    return np.array([on_C, on_D + gain * min(_SELECTION_MARGIN * on_C, _COARSEST)])
+
+
 class _Selector:
     """Grows and exchanges supports. It sees C and D with their ridges, and springs for W."""
 
     def __init__(self, ellipsoid: _Ellipsoid, count: int, budget: int) -> None:
         problem, precision = ellipsoid.problem, ellipsoid.problem.precision.of_part(budget)
         self.ellipsoid, self.problem, self.count, self.budget = ellipsoid, problem, count, budget
-        self.part = replace(problem, precision=precision)
-        # On a shortlist only the normals are known. No unit vector's CW is longer than sqrt(N).
-        self.work, self.springs = 0.0, ellipsoid.normals * math.sqrt(_SPRING * problem.N)
-        if len(self.springs) and ellipsoid.W.size:
-            W, CW, DW = (
-                ellipsoid.W / np.sqrt(np.abs(ellipsoid.W[0] * ellipsoid.W[1]).sum(1))[:, None]
-            )
-            self.springs = np.nan_to_num(CW * math.sqrt(_SPRING * (1 + np.nanmax(abs(W @ DW.T)))))
-        self.ridges = precision.entries * np.array([precision.size_C, precision.size_D])
-        c, d = self.diagonals = problem.exact_diagonals()
-        # Where the cost is negative, noise in C could pass for a gain. Make it a clear loss.
-        gain = max(-np.min(d / c, initial=0, where=c > self.ridges[0]), 0)
-        self.ridges[1] += gain * min(_SELECTION_MARGIN * self.ridges[0], _COARSEST)
-        self.diagonals += self.ridges[:, None]
-        self.diagonals[1] += (self.springs**2).sum(axis=0)
+        self.part, self.work = replace(problem, precision=precision), 0.0
+        c, d = problem.exact_diagonals()
+        self.ridges, self.springs = _selection_ridges(precision, c, d), _springs(ellipsoid)
+        self.diagonals = np.array([c, d + (self.springs**2).sum(axis=0)]) + self.ridges[:, None]
         self.noise = _NOISE_MARGIN * self.ridges[0]
-        self.alone = np.where(c > self.noise, d / c, math.inf)
+
+    @cached_property
+    def alone(self) -> Array:
+        """Each point's cost on its own."""
+        c, d = self.diagonals
+        return np.where(c > self.noise, d / c, math.inf)
+
+    @cached_property
+    def firsts(self) -> Array:
+        """The points that tie for the lowest such cost."""
         lowest = self.alone.min()
-        self.firsts = np.flatnonzero(self.alone <= lowest + _SAME_SUM * max(abs(lowest), 1))
+        return np.flatnonzero(self.alone <= lowest + _SAME_SUM * max(abs(lowest), 1))
+
+    @cached_property
+    def floors(self) -> Array:
+        """The squared distance from the support that each point needs, to join it."""
         # Distances from one point show how far apart the points are, whatever their offset.
+        c = self.diagonals[0]
         longest = c.argmax(keepdims=True)
         distances = c - self._rows(longest)[0, 0] ** 2 / c[longest]
-        self.floors = self.noise + _INDEPENDENT * c * (distances / c).max()
+        return self.noise + _INDEPENDENT * c * (distances / c).max()
 
     def first_points(self) -> list[int]:
         if len(self.firsts) == 1:
@@ -497,14 +519,14 @@ class _Selector:
         return np.append(points, rng.permutation(clear)[:1])
 
     def optimise(self, points: Array) -> _Support:
-        support = self._support(points, self._rows(points))
-        while (size := len(support.points)) < self.budget:
-            batch = min(max(size // _POINTS_PER_MOVE, 1), self.budget - size)
-            support = self._grown(support, batch, math.inf)
-            if len(support.points) == size:
+        rows = self._rows(points)
+        while (room := self.budget - len(points)) > 0:
+            batch = min(max(len(points) // _POINTS_PER_MOVE, 1), room)
+            if not len(new := self._propose(points, rows, batch, math.inf)):
                 break
-        support = self._support(support.points, support.rows)  # Growing can leave the total open.
-        return self._exchanged(support) if len(support.points) > 1 else support
+            points, rows = self._joined(points, rows, new)
+        support = self._support(points, rows)
+        return self._exchanged(support) if len(points) > 1 else support
 
     def _exchanged(self, support: _Support) -> _Support:
         """Offer the oldest points' places to the best outsiders, until a round changes nothing."""
@@ -515,48 +537,43 @@ class _Selector:
             if unchanged >= size:
                 break
             points, rows, total = support
-            to_beat = total - _SAME_SUM * abs(total)
-            rival = self._grown(_Support(points[batch:], rows[:, batch:], math.inf), batch, to_beat)
-            if len(rival.points) == size and rival.total < to_beat:
+            kept, to_beat = (points[batch:], rows[:, batch:]), total - _SAME_SUM * abs(total)
+            new = self._propose(*kept, batch, to_beat)
+            rival = self._support(*self._joined(*kept, new)) if len(new) == batch else support
+            if rival.total < to_beat:
                 support, unchanged = rival, batch
             else:
                 support = _Support(np.roll(points, -batch), np.roll(rows, -batch, axis=1), total)
                 unchanged += batch
         return support
 
-    def _grown(self, support: _Support, batch: int, to_beat: float) -> _Support:
-        """Add up to `batch` points. A single point is added only if its sum beats `to_beat`."""
-        size, N = len(support.points), self.problem.N
-        self.work += _MOVE_OVERHEAD + size * N * (2 * size + _MOVE_PASSES)
-        arrows, overlaps, distances = self.arrows(support)
+    def _propose(self, points: Array, rows: Array, batch: int, to_beat: float) -> Array:
+        """Return up to `batch` points to add. A single one must promise a sum below `to_beat`."""
+        size, count = len(points), self.count
+        self.work += _MOVE_OVERHEAD + size * self.problem.N * (2 * size + _MOVE_PASSES)
+        arrows, overlaps, distances = self.arrows(points, rows)
         bounds = np.where(distances > self.floors, 0.0, math.inf)
-        bounds[support.points] = math.inf
-        count = self.count
+        bounds[points] = math.inf
         if len(self.firsts) > 1 and to_beat == math.inf:
             # Where single points tie, so do traces, and rounding would choose. Take the lower half.
             count = min(count, (size + 1) // 2)
         _bound_arrows(arrows, count, bounds)
-        if batch == 1:
-            best, total = _best_arrow(arrows, count, bounds, to_beat)
-            new = np.array([best] if total < to_beat else [], np.intp)
-        else:
-            new, total = self._batch(arrows, overlaps, distances, bounds, batch, count), math.nan
-        if not len(new):
-            return support
-        points, rows = np.append(support.points, new), np.hstack([support.rows, self._rows(new)])
-        if batch > 1 and to_beat < math.inf:
-            return self._support(points, rows)
-        return _Support(points, rows, total)
+        if batch > 1:
+            return self._batch(arrows, overlaps, distances, bounds, batch, count)
+        best, total = _best_arrow(arrows, count, bounds, to_beat)
+        return np.array([best] if total < to_beat else [], np.intp)
 
-    def arrows(self, support: _Support) -> tuple[_Arrows, Array, Array]:
+    def arrows(self, points: Array, rows: Array) -> tuple[_Arrows, Array, Array]:
         """Also return each point's overlaps with the support, and its squared distance from it."""
-        values, vectors = self._eigenvectors(support.points, support.rows)
-        overlaps, borders = vectors @ support.rows
+        whitened, whiten = self._whitened(points, rows)
+        values, vectors = np.linalg.eigh(whitened)
+        # Whiten first. Eigenvectors mix C's long and short axes, and would drown small distances.
+        overlaps, borders = vectors.T @ (whiten @ rows)
         distances, tips = self.diagonals.copy()
         arrows = _Arrows(values, borders, tips)
         _form_arrows(overlaps, distances, arrows)
         if distances.min() < -self.noise:  # Rounding in C is coarser than was thought.
-            points = np.union1d(support.points, distances.argmin())
+            points = np.union1d(points, distances.argmin())
             self.part.check_precision(self.problem.block_of_C(points))
         return arrows, overlaps, distances
 
@@ -593,15 +610,20 @@ class _Selector:
             picks.append(pick)
         return np.array(picks, np.intp)
 
-    def _support(self, points: Array, rows: Array) -> _Support:
-        return _Support(points, rows, self._eigenvectors(points, rows)[0][: self.count].sum())
+    def _joined(self, points: Array, rows: Array, new: Array) -> tuple[Array, Array]:
+        return np.append(points, new), np.hstack([rows, self._rows(new)])
 
-    def _eigenvectors(self, points: Array, rows: Array) -> tuple[Array, Array]:
-        """Return all the eigenvalues on the points, and their vectors as rows."""
+    def _support(self, points: Array, rows: Array) -> _Support:
+        values = np.linalg.eigvalsh(self._whitened(points, rows)[0])
+        return _Support(points, rows, values[: self.count].sum())
+
+    def _whitened(self, points: Array, rows: Array) -> tuple[Array, Array]:
+        """Return D on the points, in coordinates where C is the identity, and their axes."""
         C, D = rows[:, :, points]
         if (factor := _cholesky(C)) is None:
             raise self.problem.coarser(np.linalg.eigvalsh(C)[0] - self.ridges[0], len(C))
-        return _eigh(D, factor)
+        whiten = np.linalg.inv(factor)
+        return whiten @ D @ whiten.T, whiten
 
     def _rows(self, points: Array) -> Array:
         rows = self.problem.rows(points)

@@ -48,6 +48,16 @@ def test_data_far_from_the_origin(N, mean):
     assert sparse.converged and sparse.elg[-1] < expected[0] + 0.1
 
 
+@pytest.mark.parametrize("effort", [0, 1])
+@pytest.mark.parametrize("mean", [1e3, 1e5])
+def test_a_budget_as_large_as_the_rank_loses_nothing_far_from_the_origin(mean, effort):
+    """Any five independent points would do, so rounding must not make nearly dependent ones win."""
+    for seed in range(10):
+        C, D, expected = linear_pca(randn(seed, 300, 5) * [3, 2, 1, 0.5, 0.3] + mean)
+        found = components(C, D, 0, 3, max_support=5, effort=effort)
+        assert_allclose(found.costs, expected[:3], rtol=1e-3)
+
+
 @pytest.mark.parametrize("budget", [None, 25])
 def test_float32_gives_what_it_holds_and_names_the_remedy_for_the_rest(budget):
     X = load_wine().data.astype(np.float32)

@@ -100,10 +100,8 @@ def check(seed):
     assert np.abs(found.costs - costs).max() <= 10 * slack
     assert len(found.support) <= (budget or len(K))
     if not be and found.converged:
-        # K holds squares, so a few points give a direction only if it is above 1e-6 of them.
-        spans = (scipy.linalg.orth(F[found.support].T, rcond) for rcond in (1e-6, 1e-9))
-        least, most = (variances(F, span)[:count] if budget else dense[:count] for span in spans)
-        assert np.all(-costs[: len(least)] >= least - slack) and np.all(-costs <= most + slack)
+        best = variances(F, scipy.linalg.orth(F[found.support].T, 1e-9)) if budget else dense
+        assert np.abs(costs + best[:count]).max() <= slack
     if be:
         judge_sparse(found, C, D, be, F, budget, accuracy)
     # Where points are dependent, weights on them can cancel and lower the penalty for ever.

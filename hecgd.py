@@ -396,12 +396,13 @@ def _on_budget(ellipsoid: _Ellipsoid, starts: Array, options: _Options, budget: 
 # on which C is not singular, chosen for a low sum of the lowest eigenvalues. It is a local search,
 # so other points may be better.
 #
-# The support is grown greedily, and then its points are offered in turn for exchange. While that
-# is cheap, it starts again from random halves of the best support. In the support's eigenvectors,
-# a candidate borders a diagonal matrix to make an arrow. A lower bound on each arrow's sum rules
-# out most candidates, and the secular equation is solved for the rest. A large support moves a
-# batch of points for each eigendecomposition. Arrows only propose: an exchange is judged on the new
-# support's own eigenvalues.
+# The support is grown greedily. With any effort, its points are then offered in turn for exchange,
+# and while that is cheap, it starts again from random halves of the best support.
+#
+# In the support's eigenvectors, a candidate borders a diagonal matrix to make an arrow. A lower
+# bound on each arrow's sum rules out most candidates, and the secular equation is solved for the
+# rest. A large support moves a batch of points for each eigendecomposition. Arrows only propose: an
+# exchange is judged on the new support's own eigenvalues.
 
 _MAX_BUDGET = 1000  # Its rows of C and D take 16 kB for each point of the problem.
 _POINTS_PER_MOVE = 24  # One point moves at a time for each so many. It keeps the time near k^2 N.
@@ -425,13 +426,15 @@ def _choose_support(ellipsoid: _Ellipsoid, count: int, budget: int, effort: floa
         index = _shortlist(problem, features, max(_BUDGET_SHORTLIST, 2 * budget), 0.5)
         return index[_choose_support(ellipsoid.restrict(index)[0], count, budget, effort)]
     selector, rng = _Selector(ellipsoid, count, budget), np.random.default_rng(0)
-    supports = [selector.optimise(np.array([first])) for first in selector.first_points()]
+    supports = [selector.grown(np.array([first])) for first in selector.first_points()]
+    if effort:
+        supports = [selector.exchanged(support) for support in supports]
     best = min(supports, key=selector.rank)
     work_of_one = selector.work / len(supports)
     while len(best.points) > 1 and selector.work + work_of_one < effort * _RESTART_WORK:
         kept = rng.permutation(best.points)[: len(best.points) // 2]
         points = selector.with_a_random_point(kept, rng)
-        best = min(best, selector.optimise(points), key=selector.rank)
+        best = min(best, selector.exchanged(selector.grown(points)), key=selector.rank)
     return np.sort(best.points)
 
 
@@ -518,17 +521,17 @@ class _Selector:
         clear = np.flatnonzero(self.diagonals[0] - (overlaps**2).sum(axis=0) > self.floors)
         return np.append(points, rng.permutation(clear)[:1])
 
-    def optimise(self, points: Array) -> _Support:
+    def grown(self, points: Array) -> _Support:
+        """Add the best points in turn, until the budget is spent or none is independent."""
         rows = self._rows(points)
         while (room := self.budget - len(points)) > 0:
             batch = min(max(len(points) // _POINTS_PER_MOVE, 1), room)
             if not len(new := self._propose(points, rows, batch, math.inf)):
                 break
             points, rows = self._joined(points, rows, new)
-        support = self._support(points, rows)
-        return self._exchanged(support) if len(points) > 1 else support
+        return self._support(points, rows)
 
-    def _exchanged(self, support: _Support) -> _Support:
+    def exchanged(self, support: _Support) -> _Support:
         """Offer the oldest points' places to the best outsiders, until a round changes nothing."""
         size = len(support.points)
         batch = max(size // _POINTS_PER_MOVE, 1)
@@ -787,7 +790,7 @@ def _minimise_sparse(
 ) -> _Log:
     problem, guides = ellipsoid.problem, subspace.guides(ellipsoid.normals)
     if not problem.is_distinct.all():
-        start = problem.on_ellipsoid(problem.merge_duplicates(start[0]))
+        start = problem.with_duplicates_merged(start)
     search = _Search(ellipsoid, guides, hints, options)
     search.explore(options.effort)
     outcome = search.polish_best()
@@ -3446,6 +3449,12 @@ class _Problem:
 
     def merge_duplicates(self, y: Array) -> Array:
         return np.bincount(self.originals, y, self.N)
+
+    def with_duplicates_merged(self, point: Array) -> Array:
+        """Only the change is multiplied, so only the duplicates' rows are read."""
+        merged = self.merge_duplicates(point[0])
+        point = point + self.multiply((merged - point[0])[None])[:, 0]
+        return point / np.sqrt(point[0] @ point[1])
 
     def _duplicate_tolerances(self) -> Array:
         """Return how far the generic products of duplicates may differ, for C and for D."""

@@ -48,7 +48,7 @@ def test_data_far_from_the_origin(N, mean):
     assert sparse.converged and sparse.elg[-1] < expected[0] + 0.1
 
 
-@pytest.mark.parametrize("effort", [0, 1])
+@pytest.mark.parametrize("effort", [0.01, 1], ids=["no restarts", "default"])
 @pytest.mark.parametrize("mean", [1e3, 1e5])
 def test_a_budget_as_large_as_the_rank_loses_nothing_far_from_the_origin(mean, effort):
     """Any five independent points would do, so rounding must not make nearly dependent ones win."""

@@ -349,7 +349,8 @@ class Operator(Matrix):
         X = generic_vectors(3, self.N)
         summed = self._apply(X.sum(axis=0, keepdims=True))[0]
         # If matvec reuses its output, SciPy's default matmat returns one column many times over.
-        for self.takes_blocks in (True, False):
+        for takes_blocks in (True, False):
+            self.takes_blocks = takes_blocks
             Y = self._apply(X)
             nonlinearity = _relative(Y.sum(axis=0) - summed, Y, 1.0)
             if nonlinearity < _NONLINEAR:

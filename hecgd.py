@@ -27,12 +27,12 @@ copy this file and errsokm.py into one folder. Each section uses only the sectio
  1. Public interface
  2. Drivers: one component, several, and `reduction`
  3. A budget of points
- 4. be > 0: the search among local minima
- 5. be > 0: the active-set Newton descent
- 6. be = 0: Davidson's method
- 7. A user's cost: quasi-Newton
+ 4. A user's cost: quasi-Newton
+ 5. be > 0: the search among local minima
+ 6. be > 0: the active-set Newton descent
+ 7. be = 0: Davidson's method
  8. "classic": conjugate gradients
- 9. The record of a run
+ 9. The check and the record of a run
 10. The admissible set
 11. The scaled problem and its precision
 12. Linear algebra
@@ -149,7 +149,8 @@ def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fie
         "auto" runs until the point is stationary, and gives exact zeros. "classic" is the
         conjugate-gradient iteration of the MATLAB code, which stops when changes are small.
     effort : float, default 1
-        Scales the search among local minima under "auto". 0 means a single descent.
+        Scales the search among local minima under "auto". 0 means a single descent, or on a
+        budget, greedy selection alone.
     Nit : int, default 100
         The most iterations.
     Nit_inner : int, default 500
@@ -260,11 +261,11 @@ def _report(title: str, log: _Log, options: _Options) -> None:
 # A later component that undercuts an earlier one by this share of the first one's terms shows a
 # miss worth the time of going back.
 _CLEARLY_CHEAPER = 0.005
-_SECOND_TRIES = 900  # What going back may cost in all, for each unit of effort. Solving a
-_SOLVE_PRICE = 5  # component again costs this, and one for each constraint.
+_SECOND_TRIES = 900  # What going back may cost in all, for each unit of effort,
+_SOLVE_PRICE = 5  # where a component solved again costs this, and one for each constraint.
+_HINTS = 3  # It starts from so many of the components that were displaced,
+_SECOND_EFFORT = 0.2  # and with such good starts, it gets this share of the effort.
 _SEARCHED_IN_FULL = 20  # More components than this share the search that so many would get.
-_HINTS = 3  # They start from so many of the displaced components.
-_SECOND_EFFORT = 0.2  # The share of the effort that they get, since they have good starts.
 
 
 def _solve(
@@ -284,11 +285,11 @@ def _solve(
     if problem.cost:
         log = _minimise_quasi_newton(ellipsoid, entered, options)
     elif problem.be:
-        if 2 * np.count_nonzero(start[0]) <= problem.N:
+        if _is_sparse(start[0]):
             hints = [start[0], *hints]
         log = _minimise_sparse(ellipsoid, entered, hints, subspace or _Subspace(problem), options)
     else:
-        log = _minimise_smooth(ellipsoid, entered, options)
+        log = _minimise_davidson(ellipsoid, entered, options)
     if options.reduction:
         _reduce_and_resolve(ellipsoid, options, log)
     return log
@@ -316,8 +317,8 @@ def _components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) -> list
     """Find a component for each row of `starts`, by the quickest way that the options allow."""
     problem = ellipsoid.problem
     built_in = options.method == "auto" and not problem.cost
-    smooth = built_in and not problem.be and not options.reduction
-    if smooth and (logs := _lowest_components(ellipsoid, starts, options)):
+    is_eigenproblem = built_in and not problem.be and not options.reduction
+    if is_eigenproblem and (logs := _lowest_components(ellipsoid, starts, options)):
         return logs
     options = replace(options, effort=options.effort * min(_SEARCHED_IN_FULL / len(starts), 1))
     tries = round(_SECOND_TRIES * options.effort) if built_in and problem.be else 0
@@ -404,7 +405,6 @@ def _on_budget(ellipsoid: _Ellipsoid, starts: Array, options: _Options, budget: 
 # rest. A large support moves a batch of points for each eigendecomposition. Arrows only propose: an
 # exchange is judged on the new support's own eigenvalues.
 
-_MAX_BUDGET = 1000  # Its rows of C and D take 16 kB for each point of the problem.
 _POINTS_PER_MOVE = 24  # One point moves at a time for each so many. It keeps the time near k^2 N.
 _EXCHANGE_ROUNDS = 4  # Later rounds gain next to nothing, and batches gain most in the first.
 _RESTART_WORK = 6e7  # Multiply-adds for restarts, for each unit of effort: about 25 ms.
@@ -720,7 +720,408 @@ def _best_arrow(arrows: _Arrows, count: int, bounds: Array, to_beat: float) -> t
             best, to_beat, bar = point, total, total - _SAME_SUM * abs(total)
 
 
-# ---- 4. be > 0: the search among local minima ---------------------------------------------------
+# ---- 4. A user's cost: quasi-Newton -------------------------------------------------------------
+#
+# Takes an admissible start, and a cost that is known only through its value and gradient. Returns
+# a checked stationary point. If the cost has kinks at zero, the point has exact zeros.
+#
+# The cost of y / sqrt(y'Cy) is free of scale, so only the linear constraints are left. On that,
+# limited-memory BFGS starts from the metric C + ridge * I, with the ridge fitted to the curvature
+# that the steps have shown. If steps that change signs keep falling short, two gradients a hair to
+# either side of zero show whether there are kinks. If so, the active-set descent of section 6 takes
+# over, with a BFGS model in place of Newton's, from that point and from a few sparse ones.
+
+_QUASI_STEPS = 50  # Steps in one iteration.
+_MEMORY = 100  # Pairs of steps and changes in the gradient. Calls are dearer than memory.
+_LEAST_CURVATURE = 1e-10  # A pair is used if the cosine of its angle is above this.
+_GRADIENT_FLOOR = 0.01  # Of the first gradient: the scale for costs whose whole gradient vanishes.
+_LAST_GAIN = 100.0  # A run ends once the model promises under this times the goal squared.
+_ARMIJO = 1e-4  # A step must gain this share of what its slope promised,
+_WOLFE = 0.9  # and is stretched while the slope keeps this share,
+_STRETCH = 4.0  # by this factor.
+_LEAST_SHRINK = 0.1  # A step that is too long shrinks to between this and a half.
+_QUASI_TRIALS = 40  # The most evaluations in a line search.
+_NUDGE = 0.01  # A stationary start may be a saddle, so it is moved by this share.
+
+_LEAST_RIDGE = 1e-9  # Keeps a singular C's metric definite, and its null space out of the steps.
+_FIRST_FIT = 4  # The ridge is fitted after this many steps, and whenever their number has doubled.
+_REFACTOR = 10.0  # A fit that changes it by this factor is tried, and kept if it suits the steps.
+_FACTOR_STEPS = 500  # The most products that a factor of C may cost.
+
+_HAIR = 1e-100  # Changes no sum, and its square is still a number.
+_SHORT_STEPS = 2  # So many steps that fell short across a zero prompt the test for kinks.
+_KINK = 1e-9  # A jump of this share of the gradient is a kink.
+_KINK_SHARE = 0.01  # Slopes must also be small beside the kinks: by 1e-4 of them, to converge.
+_FIRST_SUPPORT = 64  # Dense points are cut down to so many weights, to keep the model small.
+_ROUGH_KINKED = 1e-3  # The optimality at which their descents are ranked.
+_KINKED_RIDGE = 1e-6  # Keeps the model definite where C is singular, until steps show better.
+_KINKED_MEMORY = 400  # Steps after which the model starts afresh. SFA needs several a weight.
+_DAMPING = 0.2  # Powell's: a step may flatten the model to this share of its curvature.
+_RESTARTS = 12  # Sparse starts, for each unit of effort.
+_SCREENED = 512  # Single points that are evaluated to choose them.
+
+
+def _minimise_quasi_newton(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
+    problem, cost = ellipsoid.problem, _BlackBox(ellipsoid, start[0], options)
+    log = _Log(start[0] * problem.scale, cost.start.E, options)
+
+    def record(site: _Site) -> None:
+        if site is not cost.start and log.costs[-1] + cost.rounding(site) >= site.E:
+            log.add(site.y * problem.scale + 0.0, site.E, partial(cost.rounding, site))
+
+    best = _descend_bfgs(cost, cost.start, record)
+    if cost.has_kinks:
+        best = _search_kinked(cost, best.site)
+    else:
+        # Nothing is known of a smooth cost's other minima, so only a raised effort looks for them.
+        for y in base.generic_vectors(max(round(options.effort) - 1, 0), problem.N, seed=3):
+            if (site := cost.at(_project(y, cost.normals))).E < math.inf:
+                rival = _descend_bfgs(cost, site, lambda _: None)
+                best = rival if best.site.E - cost.rounding(best.site) > rival.site.E else best
+    record(best.site)
+    log.close(_Stop.STATIONARY if best.optimality <= _STATIONARY else best.stop, best.optimality)
+    return log
+
+
+class _Site(NamedTuple):
+    """A point on the ellipsoid, with the user's cost and gradient there, in scaled units."""
+
+    y: Array
+    Cy: Array
+    E: float
+    G: Array
+
+    def slopes(self, G: Array | None = None) -> Array:
+        """The gradient of the cost of y / sqrt(y'Cy), from the site's own G or one beside it."""
+        return (self.G if G is None else G) - (self.y @ self.G) * self.Cy
+
+
+class _Ending(NamedTuple):
+    site: _Site
+    optimality: float
+    stop: _Stop
+
+
+class _BlackBox:
+    """The user's cost on the ellipsoid."""
+
+    def __init__(self, ellipsoid: _Ellipsoid, start: Array, options: _Options) -> None:
+        self.problem, self.normals, self.options = ellipsoid.problem, ellipsoid.normals, options
+        self.start, self.has_kinks = self.at(start), False
+        _require_finite_start(self.start.E)
+        self.floor = _GRADIENT_FLOOR * norm(self.start.G) or 1.0
+        self.goal, self.steps = options.goal(_STATIONARY), min(_QUASI_STEPS, options.Nit_inner)
+
+    def at(self, y: Array) -> _Site:
+        y, Cy, _ = self.problem.on_ellipsoid(y)
+        return _Site(y, Cy, *self.evaluate(y))
+
+    def evaluate(self, y: Array) -> tuple[float, Array]:
+        assert self.problem.cost
+        if not np.isfinite(y).all():  # y'Cy was not positive.
+            return math.inf, np.zeros(len(y))
+        E, G = self.problem.cost(y * self.problem.scale)
+        return E, G * self.problem.scale
+
+    def sides(self, y: Array, zeros: Array) -> list[Array]:
+        """Return the gradients a hair above and below zero, on the marked weights."""
+        return [self.evaluate(np.where(zeros, hair, y))[1] for hair in (_HAIR, -_HAIR)]
+
+    def test_for_kinks(self, site: _Site) -> None:
+        sizes = np.abs(site.y)
+        above, below = self.sides(site.y, sizes < sizes.max())
+        jump = (above - below).max() if above.any() and below.any() else 0.0
+        self.has_kinks = jump > _KINK * np.abs(site.G).max()
+
+    def rounding(self, site: _Site) -> float:
+        scale = self.problem.scale
+        return self.problem.rounding_at(site.y * scale, site.E, site.G / scale)
+
+    def optimality(self, site: _Site, slopes: Array) -> float:
+        return float(norm(slopes) / max(norm(site.G), self.floor))
+
+    def search_line(
+        self, site: _Site, step: Array, slope: Any, reach: float
+    ) -> tuple[_Site | None, float]:
+        """Return a lower site along the step, if one is found, and the step length."""
+        rounding = self.rounding(site)
+        best, length, t, shrunk = None, 0.0, min(reach, 1.0), False
+        for _ in range(min(_QUASI_TRIALS, self.options.Nit_inner)):
+            y = site.y + t * step
+            trial = self.at(y * (np.abs(y) > _VANISHED * np.abs(site.y)))
+            rise, end_slope = trial.E - site.E, trial.slopes() @ step * (trial.Cy @ site.y)
+            # Near a minimum the cost is lost in its rounding, but the slope still tells.
+            if rise <= _ARMIJO * t * slope or (rise <= rounding and abs(end_slope) < -slope):
+                if best and best.E + rounding < trial.E:
+                    break
+                best, length = trial, t
+                if shrunk or t >= reach or end_slope > _WOLFE * slope:
+                    break
+                t = min(_STRETCH * t, reach)
+            elif best:
+                break
+            else:  # Go to the minimum of the parabola. At an infinite cost that is t = 0.
+                share = t * slope / (t * slope - rise) / 2
+                t, shrunk = t * min(max(share, _LEAST_SHRINK), 0.5), True
+        return best, length
+
+
+def _descend_bfgs(cost: _BlackBox, site: _Site, record: Callable[[_Site], None]) -> _Ending:
+    """Run limited-memory BFGS, and `record` each iteration. It stops early if it finds kinks."""
+    site, model, short_steps = _off_any_saddle(cost, site), _InverseModel(cost), 0
+    slopes, earlier = _project(site.slopes(), cost.normals), (math.inf, math.inf)
+    for taken in itertools.count():
+        optimality, step = cost.optimality(site, slopes), model.step(site, slopes)
+        scale = max(abs(site.y @ site.G), cost.goal * cost.floor * norm(site.y))
+        if optimality <= cost.goal and not -slopes @ step > _LAST_GAIN * cost.goal**2 * scale:
+            return _Ending(site, optimality, _Stop.STATIONARY)
+        if cost.has_kinks or taken == cost.steps * cost.options.Nit:
+            break
+        if not taken % cost.steps:
+            record(site)
+        # Steps within rounding are accepted, so a stall shows only over many of them.
+        is_idle = False
+        if not taken % _QUASI_STEPS:
+            is_idle = site.E > earlier[0] - cost.rounding(site) and optimality > earlier[1] / 2
+            earlier = site.E, optimality
+        new, length = cost.search_line(site, step, slopes @ step, _LONGEST_STEP)
+        is_stuck = is_idle or not (new or model.pairs)
+        fell_short = length < 1 and (not new or (new.y * site.y <= 0).any())
+        short_steps += bool(fell_short)
+        if is_stuck or (fell_short and short_steps == _SHORT_STEPS):
+            cost.test_for_kinks(site)
+        if is_stuck:
+            return _Ending(site, optimality, _Stop.STALLED)
+        if new:
+            new_slopes = _project(new.slopes(), cost.normals)
+            model.learn(new.y - site.y, new.Cy - site.Cy, new_slopes - slopes)
+            site, slopes = new, new_slopes
+        else:
+            model.pairs.clear()
+    return _Ending(site, optimality, _Stop.ITERATION_LIMIT)
+
+
+def _off_any_saddle(cost: _BlackBox, site: _Site) -> _Site:
+    """Return the site, or one beside it if it is stationary already."""
+    if cost.optimality(site, _project(site.slopes(), cost.normals)) > cost.goal:
+        return site
+    cost.test_for_kinks(site)
+    nudge = _project(base.generic_vectors(1, len(site.y))[0], cost.normals)
+    if cost.has_kinks or len(cost.normals) + 1 == len(site.y):
+        return site
+    size = math.copysign(_NUDGE * norm(site.y) / norm(nudge), site.y @ nudge)
+    return nudged if (nudged := cost.at(site.y + size * nudge)).E < math.inf else site
+
+
+class _Pair(NamedTuple):
+    step: Array
+    C_step: Array
+    change: Array  # In the slopes.
+    curvature: Any
+
+
+class _InverseModel:
+    """The inverse Hessian of limited-memory BFGS."""
+
+    ridge: float
+
+    def __init__(self, cost: _BlackBox) -> None:
+        self.normals, self.factoriser = cost.normals, _Factoriser(cost.problem)
+        self.pairs: deque[_Pair] = deque(maxlen=_MEMORY)
+        self.learnt = 0
+        self.solve: _Solver = lambda X: _project(X, cost.normals)
+        self._factorise(_LEAST_RIDGE)
+
+    def step(self, site: _Site, slopes: Array) -> Array:
+        step, weights = -slopes, []
+        for pair in reversed(self.pairs):
+            weights.append(pair.step @ step / pair.curvature)
+            step -= weights[-1] * pair.change
+        if self.pairs:
+            last = self.pairs[-1]
+            step, solved = self.solve(np.array([step, last.change]))
+            step *= last.curvature / (last.change @ solved)
+        else:  # Nothing is known of the curvature, so go half way round to the far side.
+            step = self.solve(step[None])[0]
+            step /= math.sqrt(max(-slopes @ step, _TINY))
+        for pair, weight in zip(self.pairs, reversed(weights), strict=True):
+            step += (weight - pair.change @ step / pair.curvature) * pair.step
+        return _project(step - (site.Cy @ step) * site.y, self.normals)
+
+    def learn(self, step: Array, C_step: Array, change: Array) -> None:
+        if (curvature := step @ change) > _LEAST_CURVATURE * norm(step) * norm(change):
+            self.pairs.append(_Pair(step, _project(C_step, self.normals), change, curvature))
+        self.learnt += 1
+        if self.pairs and self.learnt >= _FIRST_FIT and self.learnt.bit_count() == 1:
+            ridge = self._fitted_ridge()
+            if not self.ridge / _REFACTOR < ridge < self.ridge * _REFACTOR:
+                old, misfit = (self.ridge, self.solve), self._misfit()
+                self._factorise(ridge)
+                if not self._misfit() < misfit:
+                    self.ridge, self.solve = old
+
+    def _misfit(self) -> float:
+        """The mean log of 1 / cos^2 between step and change, in the metric. 0 is a perfect fit."""
+        steps, C_steps, changes, curvatures = map(np.array, zip(*self.pairs, strict=True))
+        step_squares = ((C_steps + self.ridge * steps) * steps).sum(axis=1)
+        change_squares = (self.solve(changes) * changes).sum(axis=1)
+        return float(np.log(step_squares * change_squares / curvatures**2).mean())
+
+    def _fitted_ridge(self) -> float:
+        """Fit each change as a * C step + b * step, and return the median of b / a."""
+        ridges = []
+        for step, C_step, change, _ in list(self.pairs)[len(self.pairs) // 2 :]:
+            a, b = np.linalg.lstsq(np.array([C_step, step]).T, change, rcond=None)[0]
+            ridges.append(b / a if a > 0 else 1 / _LEAST_RIDGE)
+        return min(max(float(np.median(ridges)), _LEAST_RIDGE), 1 / _LEAST_RIDGE)
+
+    def _factorise(self, ridge: float) -> None:
+        self.ridge = ridge
+        for _ in range(_SIGMA_TRIALS if self.factoriser.cost <= _FACTOR_STEPS else 0):
+            if solve := self.factoriser.solver(-1.0, ridge):
+                self.solve = _within(solve, self.normals)
+                return
+            if (ridge := ridge * _SIGMA_GROWTH) > 1:
+                raise _not_definite(self.factoriser.problem.D, "w'Cw is negative for some w")
+
+
+def _search_kinked(cost: _BlackBox, site: _Site) -> _Ending:
+    """Descend roughly from several sparse starts, and then all the way from the best."""
+    origin = _first_basis(cost.normals, np.ones(cost.problem.N))
+    starts = [_keep_largest(site.y, _FIRST_SUPPORT)]
+    if _is_sparse(cost.start.y):
+        starts.append(cost.start.y)
+    if restarts := round(_RESTARTS * cost.options.effort):
+        starts += _sparse_starts(cost, site, restarts)
+    rough = [_KinkedDescent(cost, origin, y).run(_ROUGH_KINKED).site for y in starts]
+    best = min([*rough, site], key=lambda found: found.E)
+    return _KinkedDescent(cost, origin, best.y).run(cost.goal)
+
+
+def _keep_largest(values: Array, count: int) -> Array:
+    index = _largest(np.abs(values), count)
+    return _embed(values[index], index, len(values))
+
+
+def _sparse_starts(cost: _BlackBox, site: _Site, count: int) -> list[Array]:
+    """Return the cheapest single points, and a few of the points where the site's Cy peaks."""
+    N = cost.problem.N
+    screened = _shortlist(cost.problem, site.Cy[None], _SCREENED, 0.5)
+    singles = [_embed(np.copysign(1, site.Cy[j : j + 1]), j[None], N) for j in screened]
+    sites = (cost.at(_project(y, cost.normals)) for y in singles)
+    order = np.argsort([found.E for found in sites])
+    peaks = [_keep_largest(site.Cy, 2**k) for k in range(count // 3)]
+    return [singles[j] for j in order[: count - len(peaks)]] + peaks
+
+
+class _KinkedDescent:
+    """The active-set descent on a user's cost, with the slopes at the zeros from either side."""
+
+    site: _Site
+
+    def __init__(self, cost: _BlackBox, origin: _Basis, y: Array) -> None:
+        self.cost, self.iterate = cost, _enter(origin, y.copy())
+        _restore_basic_weights(self.iterate)
+        self.iterate.signs[:] = np.sign(self.iterate.y)
+        self._settle(cost.at(self.iterate.y))
+        self.model = _DirectModel(cost.problem, self.site)
+
+    def run(self, goal: float) -> _Ending:
+        cost, stop, optimality = self.cost, _Stop.STALLED, math.inf
+        limit = max(_RUNAWAY * _TAME, 2 * cost.problem.magnitude(self.site.y))
+        for steps_left in range(cost.steps * cost.options.Nit, -1, -1):
+            if self.site.E == math.inf:
+                break
+            slopes, optimality = self._steepest_slopes()
+            if optimality <= goal or not steps_left:
+                stop = _Stop.STATIONARY if optimality <= goal else _Stop.ITERATION_LIMIT
+                break
+            if not self._step(slopes):
+                break
+            if cost.problem.magnitude(self.site.y) > limit:
+                stop, optimality = _Stop.RUNAWAY, self._steepest_slopes()[1]
+                break
+        if len(cost.normals):
+            _remove_perturbation(self.iterate)
+            self.site = cost.at(self.iterate.y)
+        return _Ending(self.site, optimality, stop)
+
+    def _settle(self, site: _Site) -> None:
+        """Move to the site, update the active set, and take the slopes to either side."""
+        y, order = self.iterate.y, np.empty(len(site.y), np.intp)
+        y[:] = np.nan_to_num(site.y)
+        self.active = order[: _settle_active_set(self.iterate, order)]
+        self.site = site if np.array_equal(y, site.y) else self.cost.at(y)  # It was perturbed.
+        self.above, self.below = map(self.site.slopes, self.cost.sides(self.site.y, y == 0))
+
+    def _steepest_slopes(self) -> tuple[Array, float]:
+        """Return the slope along each edge, on the side that descends, and the optimality."""
+        _, signs, basis, tableau = self.iterate
+        up, down = np.array([self.above, self.below]) - self.above[basis] @ tableau
+        slopes = np.where(signs == 0, np.clip(0, np.minimum(down, up), up), up)
+        beside_kinks = _KINK_SHARE * np.abs(slopes).max() / ((up - down).max() or math.inf)
+        return slopes, max(self.cost.optimality(self.site, slopes), beside_kinks)
+
+    def _step(self, slopes: Array) -> bool:
+        """Say whether there is a next step to try."""
+        site, signs = self.site, self.iterate.signs
+        steepness = np.where(signs == 0, np.abs(slopes), 0)
+        entering = _largest(steepness, 2 + len(self.active) // 3)
+        entering = entering[steepness[entering] > np.abs(slopes[self.active]).max() / 2]
+        signs[entering], active = -np.sign(slopes[entering]), np.append(self.active, entering)
+        step = _embed(self.model.step(self.iterate, active, site, slopes), active, len(signs))
+        reach = np.where(signs * step < 0, -site.y / step, _LONGEST_STEP).min()
+        if not (new := self.cost.search_line(site, step, slopes @ step, reach)[0]):
+            signs[entering], had_memory = 0, len(self.model.rows) > 0
+            self.model = _DirectModel(self.cost.problem, site)
+            return had_memory
+        # Compare slopes on the side where the step was, so that no kink enters the model.
+        is_below = signs < 0
+        before = np.where(is_below, self.below, self.above)
+        self._settle(new)
+        change = np.where(is_below, self.below, self.above) - before
+        self.model.learn(self.site.y - site.y, self.site.Cy - site.Cy, change)
+        return True
+
+
+class _DirectModel:
+    """The Hessian of BFGS: ``factor * (C + ridge * I) + rows' diag(weights) rows``.
+
+    Unlike its inverse, it can be restricted to any active set.
+    """
+
+    def __init__(self, problem: _Problem, site: _Site) -> None:
+        self.problem, self.rows, self.weights = problem, np.empty((0, problem.N)), np.empty(0)
+        self.factor = max(abs(site.y @ site.G), np.abs(site.slopes()).max(), _TINY)
+
+    def learn(self, step: Array, C_step: Array, change: Array) -> None:
+        if len(self.rows) >= 2 * _KINKED_MEMORY:
+            self.rows, self.weights = self.rows[:0], self.weights[:0]
+        product = self.factor * (C_step + _KINKED_RIDGE * step)
+        product += self.rows @ step * self.weights @ self.rows
+        expected, found = step @ product, step @ change
+        if found < _DAMPING * expected:
+            change = product + (1 - _DAMPING) * expected / (expected - found) * (change - product)
+        if expected > 0:
+            self.rows = np.vstack([self.rows, product, change])
+            self.weights = np.append(self.weights, [-1 / expected, 1 / (step @ change)])
+
+    def step(self, iterate: _Iterate, active: Array, site: _Site, slopes: Array) -> Array:
+        M, rows = len(iterate.basis), self.rows[:, active]
+        hessian = self.factor * self.problem.block_of_C(active)
+        hessian += rows.T * self.weights @ rows + self.factor * _KINKED_RIDGE * np.eye(len(active))
+        edges = -iterate.tableau.take(active[M:], axis=1)
+        Z = np.vstack([edges, np.eye(len(active) - M)])
+        reduced = Z.T @ hessian @ Z
+        shifts = np.full(len(reduced), _KINKED_RIDGE * self.factor)
+        model = _Model(reduced, shifts, site.Cy[active] @ Z, edges)
+        factor, step = np.empty(reduced.shape), np.empty(len(active))
+        _convexify(model, 0.0, factor, _POTF2)
+        _walk(model, factor, iterate, active, slopes, step)
+        return step
+
+
+# ---- 5. be > 0: the search among local minima ---------------------------------------------------
 #
 # Takes an admissible start, and any hints to descend from. Returns the lowest local minimum that
 # it finds, checked on all the points. The result costs no more than the start or than any
@@ -736,7 +1137,6 @@ def _best_arrow(arrows: _Arrows, count: int, bounds: Array, to_beat: float) -> t
 _STATIONARY = 1e-6  # The optimality that counts as converged.
 _ROUGH = 0.03  # The optimality at which trials are ranked. A tighter one finds no lower minima.
 _POLISH = 0.01  # A polish aims this far below its goal, as the check rounds in another way.
-_MAX_SUPPORT = 4000  # Its working set and Newton model then hold about 1 GB of entries.
 
 # Work is counted in multiply-adds, so that the same input always gives the same output.
 _OPENING_WORK = 1.2e6  # One trial of each kind, on a narrow support.
@@ -762,22 +1162,17 @@ _PENALTY_RULES = 4.0  # But if be * M is this many times its eigenvalue, a pair 
 _ELITE = 12  # How many minima are kept,
 _PARENT_ODDS = 0.4  # and the chance that an exchange takes each, if it passed over the better ones.
 _SAME_MINIMUM = 1e-4  # Minima this close in cost, relatively, count as one.
-_POLISHED = 3  # The most minima to polish, while each fails to converge.
+_FINALISTS = 3  # The best so many go on to a wider set, and are polished until one converges.
 _CORRECTION = 0.4  # The l1 norm that a typical point needs to meet one constraint, roughly.
 _JUMPS = (1.0, -1.0, 0.4, -0.4, 1e6)  # Weights that an exchange tries, as multiples of |w|_2,
 _LEAST_JUMP = 0.15  # and the least that it accepts. A smaller one would descend straight back.
 _JITTER = 0.01  # A polish starts this far off, as Newton's method would rest on a symmetric saddle.
 
-# Large weights that cancel on close points lower the penalty without making w sparse. They show
-# in the magnitude, sum(C_ii y_i^2), which is near y'Cy = 1 if nothing cancels.
-_TAME = 1000.0  # A magnitude that is free of charge: opposite weights of about 20.
+# How far weights may cancel free of charge: see `_TAME`, in section 6.
 _BOLDEST = 3.0  # The effort multiplies it, up to this. CCA's lowest minima can need that much.
 _GENERIC_SHARE = 0.1  # This share of a generic vector's is free too, if that is larger,
 _MOST_TAME = 1e8  # up to where y'Cy keeps seven digits.
-_CHARGE = 10.0  # Each decade above it ranks as this many times be: more than cancelling can gain.
-_RUNAWAY = 2000.0  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
-_LEAST_ROOM = 200.0  # Where noise lowers that limit, the free magnitude stays this far below.
-_SUSPECT = 30.0  # On the way there, a cost counts as doubled from this multiple on.
+_LEAST_ROOM = 200.0  # Where noise stops descents early, the free magnitude is this far below.
 _IMITATION_RIDGE = 3e-3  # Imitations pay this times be for a tame magnitude.
 
 
@@ -790,22 +1185,25 @@ def _minimise_sparse(
 ) -> _Log:
     problem, guides = ellipsoid.problem, subspace.guides(ellipsoid.normals)
     if not problem.is_distinct.all():
-        start = problem.with_duplicates_merged(start)
+        change = problem.on_distinct(start[0]) - start[0]  # Its product reads only a few rows.
+        start = start + problem.multiply(change[None])[:, 0]
+        start /= np.sqrt(start[0] @ start[1])
     search = _Search(ellipsoid, guides, hints, options)
     search.explore(options.effort)
-    outcome = search.polish_best()
+    polisher = _Polisher(ellipsoid, search.working_set, options)
+    outcome = polisher.best_of(search.minima[:_FINALISTS])
     # The search can miss these, and no result should cost more than they do.
     for rival in search.rivals():
         if not outcome or problem.undercuts(rival, outcome.points[-1]):
-            outcome = search.polish(rival[0])
+            outcome = polisher.polish(rival[0])
     if not outcome or problem.undercuts(start, outcome.points[-1]):
-        outcome = search.polish(start[0], problem.magnitude(start[0]))
+        outcome = polisher.polish(start[0], problem.magnitude(start[0]))
     progress, (points, stop, optimality) = _Progress(problem, start, options), outcome
     for point in points:
         progress.offer(point, final=point is points[-1])
     if progress.best is not points[-1]:  # The check was of a point that is not returned.
         stop = _Stop.STALLED if stop is _Stop.STATIONARY else stop
-        optimality = search.check(progress.best, np.sign(progress.best[0]))[1]
+        optimality = _check(ellipsoid, progress.best, np.sign(progress.best[0]))[1]
     problem.require_digits(progress.best)
     progress.log.close(_Stop.UNBOUNDED if guides.unbounded else stop, optimality)
     return progress.log
@@ -821,36 +1219,24 @@ class _Trial:
     exchanges: Iterator[tuple[int, float]] | None = None  # Points to bring in, and their weights.
 
 
-class _Outcome(NamedTuple):
-    """Where a polish ended, and the points that it passed."""
-
-    points: list[Array]
-    stop: _Stop
-    optimality: float
-
-
 class _Search:
     """The minima found so far, and the working set that they are on."""
 
     def __init__(
         self, ellipsoid: _Ellipsoid, guides: _Guides, hints: Sequence[Array], options: _Options
     ) -> None:
-        problem = self.problem = ellipsoid.problem
-        self.normals, self.guides, self.options = ellipsoid.normals, guides, options
-        self.hints = [
-            y for y in map(self._as_start, hints) if 0 < np.count_nonzero(y) <= _MAX_SUPPORT
-        ]
-        self.origin = _first_basis(self.normals, problem.is_distinct)
+        self.ellipsoid, self.guides, self.options = ellipsoid, guides, options
+        self.problem, self.normals = ellipsoid.problem, ellipsoid.normals
+        starts = (_as_start(self.problem, y) for y in hints)
+        self.hints = [y for y in starts if 0 < np.count_nonzero(y) <= _MAX_SUPPORT]
         self.leverages = (self.normals**2).sum(axis=0)
-        c, d = problem.diagonals
-        self.single_costs = np.where(c > problem.precision.entries, d / c, math.inf)
+        c, d = self.problem.diagonals
+        self.single_costs = np.where(c > self.problem.precision.entries, d / c, math.inf)
         self.rng = np.random.default_rng(0)
         self.minima: list[_Trial] = []  # The best first.
         self.imitations: list[float] = []  # The merits that they reached.
         self.work, self.idle = 0.0, 0
-        size = _FIRST_SET + 3 * len(self.normals)
-        wanted = np.any([self._candidates(size), *self.hints], axis=0)
-        self.working_set = self._working_set(wanted, None)
+        self.working_set = self._first_set()
 
     # Exploring.
 
@@ -873,6 +1259,15 @@ class _Search:
             largest = _MAX_SEARCH_SET if self.problem.is_stored else _MAX_OPERATOR_SET
             self._widen(min(int(math.sqrt(work / _WORK_PER_ENTRY)), largest))
             self._take_turns(min(work, allowance - self.work), effort * _PATIENCE, wide=True)
+
+    def rivals(self) -> list[Array]:
+        """Return the dense eigenvector, if it is tame, and the best admissible single variable."""
+        costs = np.where(self.leverages < _DEPENDENT**2, self.single_costs, math.inf)
+        single = _embed(np.ones(1), np.array([costs.argmin()]), self.problem.N)
+        singles = [self.problem.on_ellipsoid(single)] if costs.min() < math.inf else []
+        dense = self.guides.points[:, 0]
+        is_tame = self.problem.magnitude(dense[0]) < self.working_set.blocks.tame
+        return [dense] * bool(is_tame) + singles
 
     def _first_descent(self) -> None:
         if self.problem.be * len(self.normals) > _PENALTY_RULES * abs(self.guides.values[0]):
@@ -983,23 +1378,14 @@ class _Search:
         wanted[_shortlist(problem, features, size, _PEAKS_SHARE)] = True
         return wanted
 
-    def _working_set(self, wanted: Array, known: _WorkingSet | None) -> _WorkingSet:
-        """Hold the marked points, one for each set of duplicates, and the first basis."""
-        problem, marked = self.problem, np.zeros(self.problem.N, bool)
-        marked[problem.originals[wanted]] = marked[self.origin.basis] = True
-        if known is None:
-            members = marked.nonzero()[0]
-            blocks = problem.blocks(members, members)
-            hints = [y[members] for y in self.hints]
-            tame = _tame_magnitude(blocks[0], self.normals[:, members], hints)
-            tame = max(tame, _TAME * min(self.options.effort, _BOLDEST))
-            return _WorkingSet(problem, members, blocks, tame, self.origin)
-        held = marked[known.members].nonzero()[0]
-        marked[known.members] = False
-        members = np.append(known.members[held], marked.nonzero()[0])
-        old = [A.take(held, axis=0).take(held, axis=1) for A in (known.blocks.C, known.blocks.D)]
-        blocks = _bordered(old, problem.blocks(members[len(held) :], members))
-        return _WorkingSet(problem, members, blocks, known.blocks.tame, self.origin)
+    def _first_set(self) -> _WorkingSet:
+        problem, origin = self.problem, _first_basis(self.normals, self.problem.is_distinct)
+        wanted = np.any([self._candidates(_FIRST_SET + 3 * len(self.normals)), *self.hints], axis=0)
+        members = _needed(problem, origin, wanted).nonzero()[0]
+        blocks, hints = problem.blocks(members, members), [y[members] for y in self.hints]
+        tame = _tame_magnitude(blocks[0], self.normals[:, members], hints)
+        tame = max(tame, _TAME * min(self.options.effort, _BOLDEST))
+        return _WorkingSet(problem, origin, members, blocks, tame)
 
     def _widen(self, size: int) -> None:
         """Add the best minimum's steepest points and `size` candidates, and descend again."""
@@ -1007,21 +1393,37 @@ class _Search:
         if len(old.members) == N or not self.minima:
             return
         y, signs = (_embed(part, old.members, N) for part in self.minima[0].iterate[:2])
-        wanted = _recruit(signs != 0, self.check(self.problem.on_ellipsoid(y), signs)[0])
+        excesses = _check(self.ellipsoid, self.problem.on_ellipsoid(y), signs)[0]
+        wanted = _recruit(signs != 0, excesses)
         wanted[old.members] = True
         if size:
             wanted |= self._candidates(size)
-        self.working_set = self._working_set(wanted, old)
-        minima, self.minima = self.minima[:_POLISHED], []
+        self.working_set = old.revised(wanted)
+        minima, self.minima = self.minima[:_FINALISTS], []
         for trial in minima:  # The old points come first in the new set.
             y = _embed(trial.iterate.y, slice(len(old.members)), len(self.working_set.members))
             self._descend(self.working_set.enter(y))
 
-    # Polishing.
 
-    def polish_best(self) -> _Outcome | None:
+class _Outcome(NamedTuple):
+    """Where a polish ended, and the points that it passed."""
+
+    points: list[Array]
+    stop: _Stop
+    optimality: float
+
+
+class _Polisher:
+    """Takes rough minima on a working set to checked minima on all the points."""
+
+    def __init__(self, ellipsoid: _Ellipsoid, working_set: _WorkingSet, options: _Options) -> None:
+        self.ellipsoid, self.problem = ellipsoid, ellipsoid.problem
+        self.working_set, self.options = working_set, options
+
+    def best_of(self, minima: list[_Trial]) -> _Outcome | None:
+        """Polish them in turn, until one neither runs away nor stalls."""
         outcomes: list[_Outcome] = []
-        for trial in self.minima[:_POLISHED]:
+        for trial in minima:
             y = _embed(trial.iterate.y, self.working_set.members, self.problem.N)
             outcomes.append(self.polish(y))
             if outcomes[-1].stop not in (_Stop.RUNAWAY, _Stop.STALLED):
@@ -1034,12 +1436,12 @@ class _Search:
         Weights do not count as running away while they are within twice the `magnitude`.
         """
         problem, goal, steps = self.problem, self.options.goal(_STATIONARY), self.options.Nit_inner
-        y, working_set, points, failures = self._as_start(y), self.working_set, [], 0
+        y, working_set, points, failures = _as_start(problem, y), self.working_set, [], 0
         if np.count_nonzero(y) > _MAX_SUPPORT:
             point = problem.on_ellipsoid(y)
-            return _Outcome([point], _Stop.TOO_WIDE, self.check(point, np.sign(y))[1])
+            return _Outcome([point], _Stop.TOO_WIDE, _check(self.ellipsoid, point, np.sign(y))[1])
         if np.count_nonzero(y[working_set.members]) < np.count_nonzero(y):
-            working_set = self._working_set(y != 0, working_set)
+            working_set = working_set.revised(y != 0)
         y = y * (1 + _JITTER / max(math.sqrt(y @ y), 1) * base.generic_vectors(1, problem.N)[0])
         for _ in range(self.options.Nit):
             members, iterate = working_set.members, working_set.enter(y[working_set.members])
@@ -1047,29 +1449,20 @@ class _Search:
             _remove_perturbation(trial.iterate)
             y, signs = (_embed(part, members, problem.N) for part in trial.iterate[:2])
             points.append(problem.on_ellipsoid(y))
-            excesses, optimality = self.check(points[-1], signs)
+            excesses, optimality = _check(self.ellipsoid, points[-1], signs)
             excesses[members] = np.minimum(excesses[members], 0)
             if trial.stop is _Stop.RUNAWAY:
                 return _Outcome(points, _Stop.RUNAWAY, optimality)
             if excesses.max() > goal:
                 if np.count_nonzero(y) > _MAX_SUPPORT:
                     return _Outcome(points, _Stop.TOO_WIDE, optimality)
-                working_set = self._working_set(_recruit(signs != 0, excesses), working_set)
+                working_set = working_set.revised(_recruit(signs != 0, excesses))
             elif optimality <= _STATIONARY and trial.stop is not _Stop.ITERATION_LIMIT:
                 return _Outcome(points, _Stop.STATIONARY, optimality)
             elif trial.stop is not _Stop.ITERATION_LIMIT and (failures := failures + 1) > 1:
                 # The first failure may come from removing the perturbation.
                 return _Outcome(points, _Stop.STALLED, optimality)
         return _Outcome(points, _Stop.ITERATION_LIMIT, optimality)
-
-    def rivals(self) -> list[Array]:
-        """Return the dense eigenvector, if it is tame, and the best admissible single variable."""
-        costs = np.where(self.leverages < _DEPENDENT**2, self.single_costs, math.inf)
-        single = _embed(np.ones(1), np.array([costs.argmin()]), self.problem.N)
-        singles = [self.problem.on_ellipsoid(single)] if costs.min() < math.inf else []
-        dense = self.guides.points[:, 0]
-        is_tame = self.problem.magnitude(dense[0]) < self.working_set.blocks.tame
-        return [dense] * bool(is_tame) + singles
 
     def _merit(self, point: Array, stop: _Stop) -> float:
         y, blocks, cost = point[0], self.working_set.blocks, self.problem.cost_of(point)
@@ -1078,15 +1471,18 @@ class _Search:
             merit += _handicap(blocks, cost, magnitude, np.count_nonzero(y))
         return merit
 
-    def check(self, point: Array, signs: Array) -> tuple[Array, float]:
-        excesses = _excess_slopes(self.problem, self.normals, point, signs)
-        excesses[~self.problem.is_distinct & (signs == 0)] = -1
-        return excesses, max(excesses.max(), 0.0)
 
-    def _as_start(self, y: Array) -> Array:
-        """Add up the weights on duplicates, and choose a sign, so that -y takes the same path."""
-        y = self.problem.merge_duplicates(y)
-        return y * np.sign(y[np.abs(y).argmax()])
+def _check(ellipsoid: _Ellipsoid, point: Array, signs: Array) -> tuple[Array, float]:
+    """Return the excess slopes, with none on duplicates or null points, and the optimality."""
+    excesses = _excess_slopes(ellipsoid.problem, ellipsoid.normals, point, signs)
+    excesses[~ellipsoid.problem.is_distinct & (signs == 0)] = -1
+    return excesses, max(excesses.max(), 0.0)
+
+
+def _as_start(problem: _Problem, y: Array) -> Array:
+    """Move the weights to distinct points, and choose a sign, so that -y takes the same path."""
+    y = problem.on_distinct(y)
+    return y * np.sign(y[np.abs(y).argmax()])
 
 
 def _recruit(wanted: Array, excesses: Array) -> Array:
@@ -1112,22 +1508,39 @@ def _tame_magnitude(C: Array, normals: Array, hints: list[Array]) -> float:
     return min(max(_TAME, _GENERIC_SHARE * generic, *others), _MOST_TAME)
 
 
+def _needed(problem: _Problem, origin: _Basis, wanted: Array) -> Array:
+    """Mark the distinct points that stand for the wanted ones, and those of the first basis."""
+    marked = np.zeros(problem.N, bool)
+    marked[problem.originals[wanted]] = marked[origin.basis] = True
+    return marked & problem.is_distinct
+
+
 class _WorkingSet:
     """The problem on a subset of the points, held dense."""
 
     def __init__(
-        self, problem: _Problem, members: Array, blocks: Array, tame: float, origin: _Basis
+        self, problem: _Problem, origin: _Basis, members: Array, blocks: Array, tame: float
     ) -> None:
         precision, scale = problem.precision, problem.scale[members]
         limit = min(_RUNAWAY * tame, precision.largest_magnitude)
         tame = min(tame, max(limit / _LEAST_ROOM, _LEAST_ROOM))
-        self.members = members
+        self.problem, self.whole_origin, self.members = problem, origin, members
         self.blocks = _Blocks(
             blocks[0], blocks[1], scale, problem.be, tame, limit, precision.products
         )
         order = np.argsort(members)
         basis = order[np.searchsorted(members, origin.basis, sorter=order)]
         self.origin = _Basis(basis, origin.tableau.take(members, axis=1))
+
+    def revised(self, wanted: Array) -> _WorkingSet:
+        """Return the set for the marked points. Those held already come first, and are not read."""
+        problem, marked = self.problem, _needed(self.problem, self.whole_origin, wanted)
+        held = marked[self.members].nonzero()[0]
+        marked[self.members] = False
+        members = np.append(self.members[held], marked.nonzero()[0])
+        old = [A.take(held, axis=0).take(held, axis=1) for A in (self.blocks.C, self.blocks.D)]
+        blocks = _bordered(old, problem.blocks(members[len(held) :], members))
+        return _WorkingSet(problem, self.whole_origin, members, blocks, self.blocks.tame)
 
     def enter(self, y: Array, keep_support: bool = False) -> _Iterate:
         return _enter(self.origin, y, keep_support)
@@ -1185,9 +1598,8 @@ class _WorkingSet:
                 yield y
 
         singles = ranked(_Partners(np.arange(size), np.zeros(size), alone))
-        return itertools.chain.from_iterable(zip(ranked(cheap), singles, strict=True)), ranked(
-            close
-        )
+        alternating = itertools.chain.from_iterable(zip(ranked(cheap), singles, strict=True))
+        return alternating, ranked(close)
 
     def exchanges(self, iterate: _Iterate) -> Iterator[tuple[int, float]]:
         """Yield the points to bring in, each with a weight, in order of the cost right after."""
@@ -1209,7 +1621,7 @@ def _corrected(count: float, correction: Any, M: int) -> Any:
     return (count + correction) ** 2 / (count + correction**2 / max(M, 1))
 
 
-_corrected_kernel = base.jit(_corrected)
+_corrected_compiled = base.jit(_corrected)  # For one point, where the other takes arrays.
 
 
 class _Partners(NamedTuple):
@@ -1239,7 +1651,7 @@ def _find_partners(
     c, d = np.empty(len(C)), np.empty(len(C))
     for i in range(len(C)):
         c[i], d[i] = C[i, i], D[i, i]
-        cost = max(d[i] / c[i], lowest) + be * _corrected_kernel(1.0, math.sqrt(gram[i, i]), M)
+        cost = max(d[i] / c[i], lowest) + be * _corrected_compiled(1.0, math.sqrt(gram[i, i]), M)
         alone[i] = cost if c[i] * blocks.limit > 1 else math.inf
         for j in range(i):
             for sign in (1.0, -1.0):
@@ -1251,7 +1663,7 @@ def _find_partners(
                 cost = max((d[i] + d[j] + 2 * sign * D[i, j]) / square, lowest)
                 if cost + 2 * be < cheap.costs[i]:
                     correction = math.sqrt(abs(gram[i, i] + gram[j, j] + 2 * sign * gram[i, j]))
-                    cost += be * _corrected_kernel(2.0, correction, M)
+                    cost += be * _corrected_compiled(2.0, correction, M)
                     if cost < cheap.costs[i]:
                         cheap.points[i], cheap.signs[i], cheap.costs[i] = j, sign, cost
 
@@ -1325,10 +1737,8 @@ def _scan_edges(
         rates = tableau[stop] if stop < M else scale
         for j in range(size):
             trials[j] = reach / rates[j]
-            l1[j], l2[j] = (
-                rest_l1 + abs(scale[j] * trials[j]),
-                rest_l2 + (scale[j] * trials[j]) ** 2,
-            )
+            l1[j] = rest_l1 + abs(scale[j] * trials[j])
+            l2[j] = rest_l2 + (scale[j] * trials[j]) ** 2
         for row in range(M):
             weight, unit = y[basis[row]], scale[basis[row]]
             for j in range(size):
@@ -1344,7 +1754,7 @@ def _scan_edges(
                 costs[j], weights[j] = cost, t
 
 
-# ---- 5. be > 0: the active-set Newton descent ---------------------------------------------------
+# ---- 6. be > 0: the active-set Newton descent ---------------------------------------------------
 #
 # Takes the problem on a working set, and any weights there. Moves them to a local minimum, with
 # exact zeros, and never raises the cost. If the weights run away, it returns the best tame point
@@ -1366,14 +1776,18 @@ _FIRST_SHIFT = 4.0**-3  # The least share of the concave part that makes the mod
 _SHIFT_GROWTH = 4.0  # and the factor between tries.
 _LONGEST_STEP = 256.0  # The most that a Newton step is stretched.
 _LINE_TRIALS = 60  # Step lengths are halved or doubled, so this spans all of float64's digits.
-_IDLE_STEPS = (
-    10  # After so many steps that gain only rounding, and 3 for each constraint, it stalls.
-)
-_SLOPE_ROUNDINGS = 4.0  # A slope's error, in roundings of the sum of its terms.
+_IDLE_STEPS = 10  # It stalls after so many that gain only rounding, and 3 for each constraint.
 _STEP_OVERHEAD = 1e4  # What a step costs beside its loops, in multiply-adds,
 _GATHER_WORK = 12  # and what an entry of the model does.
 _PAUSE_WORK = 2e8  # After this much work, about 50 ms, a descent returns to let Ctrl-C in.
 _WALK_WORK = 2e9  # For the same reason, a walk ends after this much.
+
+# Large weights that cancel on close points lower the penalty without making w sparse. They show
+# in the magnitude, sum(C_ii y_i^2), which is near y'Cy = 1 if nothing cancels.
+_TAME = 1000.0  # A magnitude that is free of charge: opposite weights of about 20.
+_CHARGE = 10.0  # Each decade above it ranks as this many times be: more than cancelling can gain.
+_RUNAWAY = 2000.0  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
+_SUSPECT = 30.0  # On the way there, a cost counts as doubled from this multiple on.
 
 # LAPACK's Cholesky factorisations. Kernels take one as an argument, or numba could not cache them.
 _POTF2, _POTRF = (
@@ -1382,9 +1796,7 @@ _POTF2, _POTRF = (
     )
     for name in ("dpotf2", "dpotrf")
 )
-_BLOCKED = (
-    300  # Below this size, dpotrf's threads contend with NumPy's, and add a third to a search.
-)
+_BLOCKED = 300  # Below this size, dpotrf's threads contend with NumPy's, and add a third.
 _UPPER = ord("U")  # In Fortran's order, that is our lower triangle.
 
 
@@ -1475,25 +1887,6 @@ def _pivot_among(tableau: Array, basis: Array, row: int, points: Array, least: f
         _pivot(tableau, basis, row, points[sizes.argmax()])
 
 
-def _excess_slopes(problem: _Problem, normals: Array, point: Array, signs: Array) -> Array:
-    """Return how far each slope exceeds what a stationary point allows, and rounding explains.
-
-    Slopes are net of the multipliers, and in units of the l1 threshold. They may be 0 where the
-    sign is set, and up to 1 elsewhere. This is the final check, so it shares no state with the
-    descent.
-    """
-    (y, Cy, Dy), scale, active = point, problem.scale, signs != 0
-    w, quadratic = y * scale, y @ Dy
-    ratio = np.abs(w).sum() / (w @ w)
-    thresholds = problem.be * ratio * scale
-    slopes = (Dy - quadratic * Cy) / thresholds + signs - ratio * w
-    frame = np.vstack([normals, Cy]) / scale
-    frame /= np.maximum(norm(frame[:, active], axis=1, keepdims=True), _TINY)
-    slopes -= np.linalg.lstsq(frame[:, active].T, slopes[active], rcond=base.EPS)[0] @ frame
-    rounding = problem.precision.products * (1 + abs(quadratic)) * np.abs(y).sum()
-    return np.abs(slopes) - ~active - _SLOPE_ROUNDINGS * rounding / thresholds
-
-
 @base.jit
 def _merit(blocks: _Blocks, cost: float, magnitude: float) -> float:
     """Return the cost, plus the charge for large weights that cancel."""
@@ -1553,20 +1946,6 @@ def _newton_descent(
         idle, taken = 0 if gain > noise else idle + 1, taken + 1
         work += _STEP_OVERHEAD + size * (2 * count + (2 + stops) * M + _GATHER_WORK)
         work += _GATHER_WORK * len(active) ** 2 + free**2 * (free / _GATHER_WORK + 3 * stops)
-
-
-@base.jit
-def _add(target: Array, weight: float, row: Array) -> None:
-    for j in range(len(target)):
-        target[j] += weight * row[j]
-
-
-@base.jit
-def _dot(a: Array, b: Array) -> float:
-    total = 0.0
-    for j in range(len(a)):
-        total += a[j] * b[j]
-    return total
 
 
 @base.jit
@@ -1865,7 +2244,7 @@ def _search_line(
     return gain
 
 
-# ---- 6. be = 0: Davidson's method ---------------------------------------------------------------
+# ---- 7. be = 0: Davidson's method ---------------------------------------------------------------
 #
 # Takes the admissible set. Returns the lowest admissible eigenvectors of D and C, with residuals
 # checked on fresh products, or rough ones to guide the search for be > 0. C may be singular.
@@ -1881,7 +2260,6 @@ _DIRECT = 64  # LAPACK is quicker with this few free dimensions,
 _DIRECT_SHARE = 25  # or if one eigenvector in so many is wanted.
 _BLOCK_STEPS = 48  # Extensions in one iteration.
 _IDLE_ITERATIONS = 3  # After so many with no new best residual, it has stalled.
-_LEAST_SHIFT = 3.0  # The lowest eigenvalue is below 1, and often near -1, by the choice of unit.
 _SPARE_ROWS = 24  # The basis is cut back when it has 4 rows for each wanted vector and this many.
 _KEPT_ROWS = 8  # It then keeps 2 for each, and this many.
 
@@ -1910,7 +2288,7 @@ _SPARSE_STEPS = 6  # and a sparse one this many, besides its dense part.
 _STEP_WORK = (1e6, 100)  # The multiply-adds of a sparse step: fixed, and for each row.
 
 
-def _minimise_smooth(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
+def _minimise_davidson(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
     problem, subspace = ellipsoid.problem, _Subspace(ellipsoid.problem)
     progress, stop = _Progress(problem, start, options), _Stop.UNBOUNDED
     for points, stop in subspace.converge(ellipsoid.normals, options):
@@ -1923,7 +2301,7 @@ def _minimise_smooth(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> 
         stop = _Stop.UNBOUNDED
     else:
         problem.require_digits(progress.best)
-    _close_smooth(progress.log, stop, subspace.error(progress.best))
+    _close_davidson(progress.log, stop, subspace.error(progress.best))
     return progress.log
 
 
@@ -1941,15 +2319,16 @@ def _lowest_components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) 
     if points.shape[1] < count:
         raise _rank_error(problem, count, points.shape[1])
     largest, logs = abs(problem.cost_of(points[:, 0])), []
-    for point, start in zip(points.swapaxes(0, 1), starts / problem.scale, strict=True):
+    errors = subspace.checked_errors(points)
+    for point, start, error in zip(points.swapaxes(0, 1), starts, errors, strict=True):
         problem.require_digits(point, largest)
-        w = point[0] * problem.scale * math.copysign(1, start @ point[1]) + 0.0
+        w = point[0] * problem.scale * math.copysign(1, start / problem.scale @ point[1]) + 0.0
         logs.append(_Log(w, problem.cost_of(point) * problem.unit, options))
-        _close_smooth(logs[-1], stop, subspace.error(point))
+        _close_davidson(logs[-1], stop, error)
     return logs
 
 
-def _close_smooth(log: _Log, stop: _Stop, error: float) -> None:
+def _close_davidson(log: _Log, stop: _Stop, error: float) -> None:
     """The check on the point that is returned has the last word."""
     if error <= _EIGENVECTOR and stop is not _Stop.UNBOUNDED:
         stop = _Stop.STATIONARY
@@ -2000,10 +2379,8 @@ class _Subspace:
                 return _Guides(np.array([point[0] @ point[2]]), point[:, None], self.unbounded)
             residuals = self._residuals(points[:, : self.wanted])[0]
             scale = max(problem.be, min(abs(values[0]), problem.typical_cost - values[0]))
-            goal, distance = (
-                _GUIDE_ERRORS[not small] * scale,
-                norm(residuals[0]) / norm(points[1, 0]),
-            )
+            goal = _GUIDE_ERRORS[not small] * scale
+            distance = norm(residuals[0]) / norm(points[1, 0])
             if distance <= goal:
                 break
             if (small or self.factoriser.is_sparse) and self._is_slow(distance / goal, values[0]):
@@ -2026,7 +2403,7 @@ class _Subspace:
                 return
             points = problem.multiply(Y)
             points = np.linalg.inv(np.linalg.cholesky(points[0] @ points[1].T)) @ points
-            error = self._checked_error(points)
+            error = self.checked_errors(points).max()
             record, idle = (error, 0) if error < record else (record, idle + 1)
             if error <= goal or exhausted or (idle >= _IDLE_ITERATIONS and error <= _EIGENVECTOR):
                 yield points, _Stop.STATIONARY if error <= goal else _Stop.STALLED
@@ -2034,10 +2411,10 @@ class _Subspace:
             yield points, _Stop.ITERATION_LIMIT
 
     def error(self, point: Array) -> float:
-        return self._checked_error(point[:, None])
+        return self.checked_errors(point[:, None])[0]
 
-    def _checked_error(self, points: Array) -> float:
-        """Return the worst relative residual, or less if it promises no gain beyond rounding.
+    def checked_errors(self, points: Array) -> Array:
+        """Return each relative residual, or less if it promises no gain beyond rounding.
 
         Where D - sigma * C is singular, its solver magnifies rounding, and residuals have a floor.
         """
@@ -2048,10 +2425,9 @@ class _Subspace:
             gains = np.abs(np.einsum("ij,ij->i", residuals, self.solve(residuals)))
             gains *= np.maximum(sizes[0] / sizes, 1)
             rounding = self.problem.precision.product_noise(self.shift) * _lengths(points[0]) ** 2
-            errors = np.fmin(
-                errors, gains / np.minimum(rounding, _LAST_DIGIT * sizes) * _EIGENVECTOR
-            )
-        return errors.max()
+            rounding = np.minimum(rounding, _LAST_DIGIT * sizes)
+            errors = np.fmin(errors, gains / rounding * _EIGENVECTOR)
+        return errors
 
     def _refine(self, goal: float, steps: int) -> tuple[Array, bool]:
         """Expand until the wanted vectors reach the goal. Also say if no expansion is left."""
@@ -2062,7 +2438,7 @@ class _Subspace:
             if step == steps or not len(open_):
                 break
             if self._is_slow(errors.max() / goal, values[0]):
-                if self._checked_error(points) <= _EIGENVECTOR:
+                if self.checked_errors(points).max() <= _EIGENVECTOR:
                     return points[0], True
                 self._factorise(values[0], norm(residuals[0]) / norm(points[1, 0]))
             if not self._expand(residuals[open_], points[:, open_], values[0]):
@@ -2080,15 +2456,15 @@ class _Subspace:
         residuals, along = DY - values[:, None] * CY, CY
         if len(self.normals):
             residuals, along = _project(np.array([residuals, CY]), self.normals)
-        # Rounding in the eigenvalue leaves a multiple of Cy, which is large if the weights cancel.
-        share = np.einsum("ij,ij->i", residuals, along) / np.einsum("ij,ij->i", along, along)
-        length_Y, length_CY, length_DY, length = _lengths(
-            np.array([Y, CY, DY, residuals - share[:, None] * along])
-        )
+        # Each point is held to y'Cy = 1 and C-orthogonal to those before it, so multiples of their
+        # Cy do not count. Rounding leaves large ones if the weights cancel.
+        frame = np.linalg.qr(along.T)[0]
+        rest = residuals - np.tril(residuals @ frame) @ frame.T
+        length_Y, length_CY, length_DY, length = _lengths(np.array([Y, CY, DY, rest]))
         terms = length_DY + np.abs(values) * length_CY
         rounding = (precision.size_D + self.shift) * length_Y
         rounding += precision.size_C * abs(values) * np.sqrt(self.problem.magnitude(Y))
-        rounding *= _STORED_ROUNDINGS * precision.products
+        rounding *= _ROUNDINGS * precision.products
         if generous:
             rounding += precision.product_noise(self.shift) * length_Y
         return residuals, length / (terms + rounding / _EIGENVECTOR)
@@ -2241,9 +2617,8 @@ class _Factoriser:
     def __init__(self, problem: _Problem) -> None:
         self.problem = problem
         self.is_sparse = isinstance(problem.C, base.Sparse) and isinstance(problem.D, base.Sparse)
-        self.fits_densely = (
-            _MAX_FACTOR if problem.is_stored else _MAX_OPERATOR_FACTOR
-        ) >= problem.N
+        largest = _MAX_FACTOR if problem.is_stored else _MAX_OPERATOR_FACTOR
+        self.fits_densely = problem.N <= largest
 
     @cached_property
     def cost(self) -> float:
@@ -2310,410 +2685,6 @@ def _shortlist(problem: _Problem, features: Array, size: int, share: float) -> A
     return np.flatnonzero(wanted)
 
 
-# ---- 7. A user's cost: quasi-Newton -------------------------------------------------------------
-#
-# Takes an admissible start, and a cost that is known only through its value and gradient. Returns
-# a checked stationary point. If the cost has kinks at zero, the point has exact zeros.
-#
-# The cost of y / sqrt(y'Cy) is free of scale, so only the linear constraints are left. On that,
-# limited-memory BFGS starts from the metric C + ridge * I, with the ridge fitted to the curvature
-# that the steps have shown. If steps that change signs keep falling short, two gradients a hair to
-# either side of zero show whether there are kinks. If so, the active-set descent of section 5 takes
-# over, with a BFGS model in place of Newton's, from that point and from a few sparse ones.
-
-_QUASI_STEPS = 50  # Steps in one iteration.
-_MEMORY = 100  # Pairs of steps and changes in the gradient. Calls are dearer than memory.
-_LEAST_CURVATURE = 1e-10  # A pair is used if the cosine of its angle is above this.
-_GRADIENT_FLOOR = 0.01  # Of the first gradient: the scale for costs whose whole gradient vanishes.
-_LAST_GAIN = 100.0  # A run ends once the model promises under this times the goal squared.
-_ARMIJO = 1e-4  # A step must gain this share of what its slope promised,
-_WOLFE = 0.9  # and is stretched while the slope keeps this share,
-_STRETCH = 4.0  # by this factor.
-_LEAST_SHRINK = 0.1  # A step that is too long shrinks to between this and a half.
-_QUASI_TRIALS = 40  # The most evaluations in a line search.
-_NUDGE = 0.01  # A stationary start may be a saddle, so it is moved by this share.
-
-_LEAST_RIDGE = 1e-9  # Keeps a singular C's metric definite, and its null space out of the steps.
-_FIRST_FIT = 4  # The ridge is fitted after this many steps, and whenever their number has doubled.
-_REFACTOR = 10.0  # A fit that changes it by this factor is tried, and kept if it suits the steps.
-_FACTOR_STEPS = 500  # The most products that a factor of C may cost.
-
-_HAIR = 1e-100  # Changes no sum, and its square is still a number.
-_SHORT_STEPS = 2  # So many steps that fell short across a zero prompt the test for kinks.
-_KINK = 1e-9  # A jump of this share of the gradient is a kink.
-_KINK_SHARE = 0.01  # Slopes must also be small beside the kinks: by 1e-4 of them, to converge.
-_FIRST_SUPPORT = 64  # Dense points are cut down to so many weights, to keep the model small.
-_ROUGH_KINKED = 1e-3  # The optimality at which their descents are ranked.
-_KINKED_RIDGE = 1e-6  # Keeps the model definite where C is singular, until steps show better.
-_KINKED_MEMORY = 400  # Steps after which the model starts afresh. SFA needs several a weight.
-_DAMPING = 0.2  # Powell's: a step may flatten the model to this share of its curvature.
-_RESTARTS = 12  # Sparse starts, for each unit of effort.
-_SCREENED = 512  # Single points that are evaluated to choose them.
-
-
-def _minimise_quasi_newton(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
-    problem, cost = ellipsoid.problem, _BlackBox(ellipsoid, start[0], options)
-    log = _Log(start[0] * problem.scale, cost.start.E, options)
-
-    def record(site: _Site) -> None:
-        if site is not cost.start and log.costs[-1] + cost.rounding(site) >= site.E:
-            log.add(site.y * problem.scale + 0.0, site.E, partial(cost.rounding, site))
-
-    best = _descend_smooth(cost, cost.start, record)
-    if cost.has_kinks:
-        best = _search_kinked(cost, best.site)
-    else:
-        # Nothing is known of a smooth cost's other minima, so only a raised effort looks for them.
-        for y in base.generic_vectors(max(round(options.effort) - 1, 0), problem.N, seed=3):
-            if math.inf > (site := cost.at(_project(y, cost.normals))).E:
-                rival = _descend_smooth(cost, site, lambda _: None)
-                best = rival if best.site.E - cost.rounding(best.site) > rival.site.E else best
-    record(best.site)
-    log.close(_Stop.STATIONARY if best.optimality <= _STATIONARY else best.stop, best.optimality)
-    return log
-
-
-class _Site(NamedTuple):
-    """A point on the ellipsoid, with the user's cost and gradient there, in scaled units."""
-
-    y: Array
-    Cy: Array
-    E: float
-    G: Array
-
-    def slopes(self, G: Array | None = None) -> Array:
-        """The gradient of the cost of y / sqrt(y'Cy), from the site's own G or one beside it."""
-        return (self.G if G is None else G) - (self.y @ self.G) * self.Cy
-
-
-class _Ending(NamedTuple):
-    site: _Site
-    optimality: float
-    stop: _Stop
-
-
-class _BlackBox:
-    """The user's cost on the ellipsoid."""
-
-    def __init__(self, ellipsoid: _Ellipsoid, start: Array, options: _Options) -> None:
-        self.problem, self.normals, self.options = ellipsoid.problem, ellipsoid.normals, options
-        self.start, self.has_kinks = self.at(start), False
-        _require_finite_start(self.start.E)
-        self.floor = _GRADIENT_FLOOR * norm(self.start.G) or 1.0
-        self.goal, self.steps = options.goal(_STATIONARY), min(_QUASI_STEPS, options.Nit_inner)
-
-    def at(self, y: Array) -> _Site:
-        y, Cy, _ = self.problem.on_ellipsoid(y)
-        return _Site(y, Cy, *self.evaluate(y))
-
-    def evaluate(self, y: Array) -> tuple[float, Array]:
-        assert self.problem.cost
-        if not np.isfinite(y).all():  # y'Cy was not positive.
-            return math.inf, np.zeros(len(y))
-        E, G = self.problem.cost(y * self.problem.scale)
-        return E, G * self.problem.scale
-
-    def sides(self, y: Array, zeros: Array) -> list[Array]:
-        """Return the gradients a hair above and below zero, on the marked weights."""
-        return [self.evaluate(np.where(zeros, hair, y))[1] for hair in (_HAIR, -_HAIR)]
-
-    def test_for_kinks(self, site: _Site) -> None:
-        sizes = np.abs(site.y)
-        above, below = self.sides(site.y, sizes < sizes.max())
-        jump = (above - below).max() if above.any() and below.any() else 0.0
-        self.has_kinks = jump > _KINK * np.abs(site.G).max()
-
-    def rounding(self, site: _Site) -> float:
-        return self.problem.rounding_at(
-            site.y * self.problem.scale, site.E, site.G / self.problem.scale
-        )
-
-    def optimality(self, site: _Site, slopes: Array) -> float:
-        return float(norm(slopes) / max(norm(site.G), self.floor))
-
-    def search_line(
-        self, site: _Site, step: Array, slope: Any, reach: float
-    ) -> tuple[_Site | None, float]:
-        """Return a lower site along the step, if one is found, and the step length."""
-        rounding = self.rounding(site)
-        best, length, t, shrunk = None, 0.0, min(reach, 1.0), False
-        for _ in range(min(_QUASI_TRIALS, self.options.Nit_inner)):
-            y = site.y + t * step
-            trial = self.at(y * (np.abs(y) > _VANISHED * np.abs(site.y)))
-            rise, end_slope = trial.E - site.E, trial.slopes() @ step * (trial.Cy @ site.y)
-            # Near a minimum the cost is lost in its rounding, but the slope still tells.
-            if rise <= _ARMIJO * t * slope or (rise <= rounding and abs(end_slope) < -slope):
-                if best and best.E + rounding < trial.E:
-                    break
-                best, length = trial, t
-                if shrunk or t >= reach or end_slope > _WOLFE * slope:
-                    break
-                t = min(_STRETCH * t, reach)
-            elif best:
-                break
-            else:  # Go to the minimum of the parabola. At an infinite cost that is t = 0.
-                t, shrunk = (
-                    t * min(max(t * slope / (t * slope - rise) / 2, _LEAST_SHRINK), 0.5),
-                    True,
-                )
-        return best, length
-
-
-def _descend_smooth(cost: _BlackBox, site: _Site, record: Callable[[_Site], None]) -> _Ending:
-    """Run limited-memory BFGS, and `record` each iteration. It stops early if it finds kinks."""
-    site, model, short_steps = _off_any_saddle(cost, site), _InverseModel(cost), 0
-    slopes, earlier = _project(site.slopes(), cost.normals), (math.inf, math.inf)
-    for taken in itertools.count():
-        optimality, step = cost.optimality(site, slopes), model.step(site, slopes)
-        scale = max(abs(site.y @ site.G), cost.goal * cost.floor * norm(site.y))
-        if optimality <= cost.goal and not -slopes @ step > _LAST_GAIN * cost.goal**2 * scale:
-            return _Ending(site, optimality, _Stop.STATIONARY)
-        if cost.has_kinks or taken == cost.steps * cost.options.Nit:
-            break
-        if not taken % cost.steps:
-            record(site)
-        # Steps within rounding are accepted, so a stall shows only over many of them.
-        is_idle = False
-        if not taken % _QUASI_STEPS:
-            is_idle = site.E > earlier[0] - cost.rounding(site) and optimality > earlier[1] / 2
-            earlier = site.E, optimality
-        new, length = cost.search_line(site, step, slopes @ step, _LONGEST_STEP)
-        is_stuck = is_idle or not (new or model.pairs)
-        fell_short = length < 1 and (not new or (new.y * site.y <= 0).any())
-        short_steps += bool(fell_short)
-        if is_stuck or (fell_short and short_steps == _SHORT_STEPS):
-            cost.test_for_kinks(site)
-        if is_stuck:
-            return _Ending(site, optimality, _Stop.STALLED)
-        if new:
-            new_slopes = _project(new.slopes(), cost.normals)
-            model.learn(new.y - site.y, new.Cy - site.Cy, new_slopes - slopes)
-            site, slopes = new, new_slopes
-        else:
-            model.pairs.clear()
-    return _Ending(site, optimality, _Stop.ITERATION_LIMIT)
-
-
-def _off_any_saddle(cost: _BlackBox, site: _Site) -> _Site:
-    """Return the site, or one beside it if it is stationary already."""
-    if cost.optimality(site, _project(site.slopes(), cost.normals)) > cost.goal:
-        return site
-    cost.test_for_kinks(site)
-    nudge = _project(base.generic_vectors(1, len(site.y))[0], cost.normals)
-    if cost.has_kinks or len(cost.normals) + 1 == len(site.y):
-        return site
-    size = math.copysign(_NUDGE * norm(site.y) / norm(nudge), site.y @ nudge)
-    return nudged if math.inf > (nudged := cost.at(site.y + size * nudge)).E else site
-
-
-class _Pair(NamedTuple):
-    step: Array
-    C_step: Array
-    change: Array  # In the slopes.
-    curvature: Any
-
-
-class _InverseModel:
-    """The inverse Hessian of limited-memory BFGS."""
-
-    ridge: float
-
-    def __init__(self, cost: _BlackBox) -> None:
-        self.normals, self.factoriser = cost.normals, _Factoriser(cost.problem)
-        self.pairs: deque[_Pair] = deque(maxlen=_MEMORY)
-        self.learnt = 0
-        self.solve: _Solver = lambda X: _project(X, cost.normals)
-        self._factorise(_LEAST_RIDGE)
-
-    def step(self, site: _Site, slopes: Array) -> Array:
-        step, weights = -slopes, []
-        for pair in reversed(self.pairs):
-            weights.append(pair.step @ step / pair.curvature)
-            step -= weights[-1] * pair.change
-        if self.pairs:
-            last = self.pairs[-1]
-            step, solved = self.solve(np.array([step, last.change]))
-            step *= last.curvature / (last.change @ solved)
-        else:  # Nothing is known of the curvature, so go half way round to the far side.
-            step = self.solve(step[None])[0]
-            step /= math.sqrt(max(-slopes @ step, _TINY))
-        for pair, weight in zip(self.pairs, reversed(weights), strict=True):
-            step += (weight - pair.change @ step / pair.curvature) * pair.step
-        return _project(step - (site.Cy @ step) * site.y, self.normals)
-
-    def learn(self, step: Array, C_step: Array, change: Array) -> None:
-        if (curvature := step @ change) > _LEAST_CURVATURE * norm(step) * norm(change):
-            self.pairs.append(_Pair(step, _project(C_step, self.normals), change, curvature))
-        self.learnt += 1
-        if self.pairs and self.learnt >= _FIRST_FIT and self.learnt.bit_count() == 1:
-            ridge = self._fitted_ridge()
-            if not self.ridge / _REFACTOR < ridge < self.ridge * _REFACTOR:
-                old, misfit = (self.ridge, self.solve), self._misfit()
-                self._factorise(ridge)
-                if not self._misfit() < misfit:
-                    self.ridge, self.solve = old
-
-    def _misfit(self) -> float:
-        """The mean log of 1 / cos^2 between step and change, in the metric. 0 is a perfect fit."""
-        steps, C_steps, changes, curvatures = map(np.array, zip(*self.pairs, strict=True))
-        step_squares = ((C_steps + self.ridge * steps) * steps).sum(axis=1)
-        change_squares = (self.solve(changes) * changes).sum(axis=1)
-        return float(np.log(step_squares * change_squares / curvatures**2).mean())
-
-    def _fitted_ridge(self) -> float:
-        """Fit each change as a * C step + b * step, and return the median of b / a."""
-        ridges = []
-        for step, C_step, change, _ in list(self.pairs)[len(self.pairs) // 2 :]:
-            a, b = np.linalg.lstsq(np.array([C_step, step]).T, change, rcond=None)[0]
-            ridges.append(b / a if a > 0 else 1 / _LEAST_RIDGE)
-        return min(max(float(np.median(ridges)), _LEAST_RIDGE), 1 / _LEAST_RIDGE)
-
-    def _factorise(self, ridge: float) -> None:
-        self.ridge = ridge
-        for _ in range(_SIGMA_TRIALS if self.factoriser.cost <= _FACTOR_STEPS else 0):
-            if solve := self.factoriser.solver(-1.0, ridge):
-                self.solve = _within(solve, self.normals)
-                return
-            if (ridge := ridge * _SIGMA_GROWTH) > 1:
-                raise _not_definite(self.factoriser.problem.D, "w'Cw is negative for some w")
-
-
-def _search_kinked(cost: _BlackBox, site: _Site) -> _Ending:
-    """Descend roughly from several sparse starts, and then all the way from the best."""
-    origin = _first_basis(cost.normals, np.ones(cost.problem.N))
-    starts = [_keep_largest(site.y, _FIRST_SUPPORT)]
-    if 2 * np.count_nonzero(cost.start.y) <= cost.problem.N:
-        starts.append(cost.start.y)
-    if restarts := round(_RESTARTS * cost.options.effort):
-        starts += _sparse_starts(cost, site, restarts)
-    rough = [_KinkedDescent(cost, origin, y).run(_ROUGH_KINKED).site for y in starts]
-    best = min([*rough, site], key=lambda found: found.E)
-    return _KinkedDescent(cost, origin, best.y).run(cost.goal)
-
-
-def _keep_largest(values: Array, count: int) -> Array:
-    index = _largest(np.abs(values), count)
-    return _embed(values[index], index, len(values))
-
-
-def _sparse_starts(cost: _BlackBox, site: _Site, count: int) -> list[Array]:
-    """Return the cheapest single points, and a few of the points where the site's Cy peaks."""
-    N = cost.problem.N
-    screened = _shortlist(cost.problem, site.Cy[None], _SCREENED, 0.5)
-    singles = [_embed(np.copysign(1, site.Cy[j : j + 1]), j[None], N) for j in screened]
-    sites = (cost.at(_project(y, cost.normals)) for y in singles)
-    order = np.argsort([found.E for found in sites])
-    peaks = [_keep_largest(site.Cy, 2**k) for k in range(count // 3)]
-    return [singles[j] for j in order[: count - len(peaks)]] + peaks
-
-
-class _KinkedDescent:
-    """The active-set descent on a user's cost, with the slopes at the zeros from either side."""
-
-    site: _Site
-
-    def __init__(self, cost: _BlackBox, origin: _Basis, y: Array) -> None:
-        self.cost, self.iterate = cost, _enter(origin, y.copy())
-        _restore_basic_weights(self.iterate)
-        self.iterate.signs[:] = np.sign(self.iterate.y)
-        self._settle(cost.at(self.iterate.y))
-        self.model = _DirectModel(cost.problem, self.site)
-
-    def run(self, goal: float) -> _Ending:
-        cost, stop, optimality = self.cost, _Stop.STALLED, math.inf
-        limit = max(_RUNAWAY * _TAME, 2 * cost.problem.magnitude(self.site.y))
-        for steps_left in range(cost.steps * cost.options.Nit, -1, -1):
-            if math.inf == self.site.E:
-                break
-            slopes, optimality = self._steepest_slopes()
-            if optimality <= goal or not steps_left:
-                stop = _Stop.STATIONARY if optimality <= goal else _Stop.ITERATION_LIMIT
-                break
-            if not self._step(slopes):
-                break
-            if cost.problem.magnitude(self.site.y) > limit:
-                stop, optimality = _Stop.RUNAWAY, self._steepest_slopes()[1]
-                break
-        if len(cost.normals):
-            _remove_perturbation(self.iterate)
-            self.site = cost.at(self.iterate.y)
-        return _Ending(self.site, optimality, stop)
-
-    def _settle(self, site: _Site) -> None:
-        """Move to the site, update the active set, and take the slopes to either side."""
-        y, order = self.iterate.y, np.empty(len(site.y), np.intp)
-        y[:] = np.nan_to_num(site.y)
-        self.active = order[: _settle_active_set(self.iterate, order)]
-        self.site = site if np.array_equal(y, site.y) else self.cost.at(y)  # It was perturbed.
-        self.above, self.below = map(self.site.slopes, self.cost.sides(self.site.y, y == 0))
-
-    def _steepest_slopes(self) -> tuple[Array, float]:
-        """Return the slope along each edge, on the side that descends, and the optimality."""
-        _, signs, basis, tableau = self.iterate
-        up, down = np.array([self.above, self.below]) - self.above[basis] @ tableau
-        slopes = np.where(signs == 0, np.clip(0, np.minimum(down, up), up), up)
-        beside_kinks = _KINK_SHARE * np.abs(slopes).max() / ((up - down).max() or math.inf)
-        return slopes, max(self.cost.optimality(self.site, slopes), beside_kinks)
-
-    def _step(self, slopes: Array) -> bool:
-        """Say whether there is a next step to try."""
-        site, signs = self.site, self.iterate.signs
-        steepness = np.where(signs == 0, np.abs(slopes), 0)
-        entering = _largest(steepness, 2 + len(self.active) // 3)
-        entering = entering[steepness[entering] > np.abs(slopes[self.active]).max() / 2]
-        signs[entering], active = -np.sign(slopes[entering]), np.append(self.active, entering)
-        step = _embed(self.model.step(self.iterate, active, site, slopes), active, len(signs))
-        reach = np.where(signs * step < 0, -site.y / step, _LONGEST_STEP).min()
-        if not (new := self.cost.search_line(site, step, slopes @ step, reach)[0]):
-            signs[entering], had_memory = 0, len(self.model.rows) > 0
-            self.model = _DirectModel(self.cost.problem, site)
-            return had_memory
-        # Compare slopes on the side where the step was, so that no kink enters the model.
-        is_below = signs < 0
-        before = np.where(is_below, self.below, self.above)
-        self._settle(new)
-        change = np.where(is_below, self.below, self.above) - before
-        self.model.learn(self.site.y - site.y, self.site.Cy - site.Cy, change)
-        return True
-
-
-class _DirectModel:
-    """The Hessian of BFGS: ``factor * (C + ridge * I) + rows' diag(weights) rows``.
-
-    Unlike its inverse, it can be restricted to any active set.
-    """
-
-    def __init__(self, problem: _Problem, site: _Site) -> None:
-        self.problem, self.rows, self.weights = problem, np.empty((0, problem.N)), np.empty(0)
-        self.factor = max(abs(site.y @ site.G), np.abs(site.slopes()).max(), _TINY)
-
-    def learn(self, step: Array, C_step: Array, change: Array) -> None:
-        if len(self.rows) >= 2 * _KINKED_MEMORY:
-            self.rows, self.weights = self.rows[:0], self.weights[:0]
-        product = self.factor * (C_step + _KINKED_RIDGE * step)
-        product += self.rows @ step * self.weights @ self.rows
-        expected, found = step @ product, step @ change
-        if found < _DAMPING * expected:
-            change = product + (1 - _DAMPING) * expected / (expected - found) * (change - product)
-        if expected > 0:
-            self.rows = np.vstack([self.rows, product, change])
-            self.weights = np.append(self.weights, [-1 / expected, 1 / (step @ change)])
-
-    def step(self, iterate: _Iterate, active: Array, site: _Site, slopes: Array) -> Array:
-        M, rows = len(iterate.basis), self.rows[:, active]
-        hessian = self.factor * self.problem.block_of_C(active)
-        hessian += rows.T * self.weights @ rows + self.factor * _KINKED_RIDGE * np.eye(len(active))
-        edges = -iterate.tableau.take(active[M:], axis=1)
-        Z = np.vstack([edges, np.eye(len(active) - M)])
-        reduced = Z.T @ hessian @ Z
-        shifts = np.full(len(reduced), _KINKED_RIDGE * self.factor)
-        model = _Model(reduced, shifts, site.Cy[active] @ Z, edges)
-        factor, step = np.empty(reduced.shape), np.empty(len(active))
-        _convexify(model, 0.0, factor, _POTF2)
-        _walk(model, factor, iterate, active, slopes, step)
-        return step
-
-
 # ---- 8. "classic": conjugate gradients ----------------------------------------------------------
 #
 # Takes an admissible start, and follows matlab_reference/hecgd.m step for step, in the caller's
@@ -2737,9 +2708,7 @@ def _minimise_classic(ellipsoid: _Ellipsoid, start: Array, options: _Options) ->
     problem, state = ellipsoid.problem, _ConjugateGradients(ellipsoid, start, options)
     log, stop = _Log(state.w.copy(), state.E, options), _Stop.ITERATION_LIMIT
     for iteration in range(options.Nit):
-        restart = not iteration or (
-            options.Nit_restart > 0 and iteration % options.Nit_restart == 0
-        )
+        restart = iteration % (options.Nit_restart or options.Nit) == 0
         if not state.choose_direction(restart):
             stop = _Stop.ZERO_GRADIENT
             break
@@ -2781,11 +2750,7 @@ class _ConjugateGradients:
         self.ellipsoid, self.problem, self.options = ellipsoid, problem, options
         self.units = np.array([problem.scale, 1 / problem.scale, problem.unit / problem.scale])
         self.point, self.tangent, self.steps = start * self.units, np.zeros((3, N)), 0
-        self.w, self.be, self.diagonal = (
-            self.point[0],
-            problem.be * problem.unit,
-            problem.C.diagonal,
-        )
+        self.w, self.be = self.point[0], problem.be * problem.unit
         self.G, self.gradient, self.direction = np.empty(N), np.zeros(N), np.zeros(N)
         self._free(np.ones(N))
         self._evaluate()
@@ -2801,7 +2766,7 @@ class _ConjugateGradients:
         tangent, options = self.tangent, self.options
         tangent[0] = self.direction
         self._multiply(tangent)
-        if not (length := self.problem.length(tangent[0], tangent[1], self.diagonal)):
+        if not (length := self.problem.length(tangent[0], tangent[1], self.problem.C.diagonal)):
             return False
         tangent /= length
         spacing = (math.pi if options.symmetry else 2 * math.pi) / _ANGLES
@@ -2859,12 +2824,8 @@ def _conjugate(
     """Update the projected gradient g and the Polak-Ribiere direction d, and return |g|."""
     old, old_square, normal, count = np.empty(len(g)), _dot(g, g), frame[-1], 0.0
     for i in range(len(g)):
-        old[i], g[i], d[i], normal[i] = (
-            g[i] * free[i],
-            G[i] * free[i],
-            d[i] * free[i],
-            Cw[i] * free[i],
-        )
+        old[i], g[i] = g[i] * free[i], G[i] * free[i]
+        d[i], normal[i] = d[i] * free[i], Cw[i] * free[i]
         count += free[i]
     before = _dot(normal, normal)
     _project_in_place(normal, frame[:-1])
@@ -2982,9 +2943,30 @@ def _search_ellipse(curve: Any, E: float, slope: float, spacing: float, budget: 
 _search_ellipse_compiled = base.jit(_search_ellipse)
 
 
-# ---- 9. The record of a run ---------------------------------------------------------------------
+# ---- 9. The check and the record of a run -------------------------------------------------------
 
+_MAX_SUPPORT = 4000  # Non-zero weights. The working set and Newton model then hold about 1 GB.
+_SLOPE_ROUNDINGS = 4.0  # A slope's error, in roundings of the sum of its terms.
 _ORTHOGONAL = 1e-9  # A result this close to C-orthogonal to the start takes its sign otherwise.
+
+
+def _excess_slopes(problem: _Problem, normals: Array, point: Array, signs: Array) -> Array:
+    """Return how far each slope exceeds what a stationary point allows, and rounding explains.
+
+    Slopes are net of the multipliers, and in units of the l1 threshold. They may be 0 where the
+    sign is set, and up to 1 elsewhere. This is the final check, so it shares no state with the
+    descent.
+    """
+    (y, Cy, Dy), scale, active = point, problem.scale, signs != 0
+    w, quadratic = y * scale, y @ Dy
+    ratio = np.abs(w).sum() / (w @ w)
+    thresholds = problem.be * ratio * scale
+    slopes = (Dy - quadratic * Cy) / thresholds + signs - ratio * w
+    frame = np.vstack([normals, Cy]) / scale
+    frame /= np.maximum(norm(frame[:, active], axis=1, keepdims=True), _TINY)
+    slopes -= np.linalg.lstsq(frame[:, active].T, slopes[active], rcond=base.EPS)[0] @ frame
+    rounding = problem.precision.products * (1 + abs(quadratic)) * np.abs(y).sum()
+    return np.abs(slopes) - ~active - _SLOPE_ROUNDINGS * rounding / thresholds
 
 
 class _Stop(enum.IntEnum):
@@ -3027,7 +3009,7 @@ class _Log:
     def __init__(self, w: Array, cost: float, options: _Options) -> None:
         self.points, self.costs, self.verbose = [w], [cost], options.verbose
 
-    def add(self, w: Array, cost: float, rounding: Callable[[], float] = float) -> None:
+    def add(self, w: Array, cost: float, rounding: Callable[[], float] = lambda: 0.0) -> None:
         """A rise within `rounding()` is logged as no change. Any larger one shows."""
         rise = cost - self.costs[-1]
         self.costs.append(self.costs[-1] if rise > 0 and rise <= rounding() else cost)
@@ -3183,14 +3165,17 @@ _FLOAT32 = 2.0**-23  # Its spacing.
 _COARSEST = 1e-3  # An entry of C that is off by more is no longer taken for rounding.
 _OPERATOR_ASYMMETRY = 1e-5  # Products show an operator's entries only on average.
 _SAMPLED_ROWS = 3  # These, and a generic product, show the length of a dense matrix's rows.
+_LEAST_SHIFT = 3.0  # D + this * C is often definite: the unit keeps every D_ii / C_ii above -1.
+_UNDERFLOW = 1e-305  # A smaller diagonal entry has lost digits, and its inverse may overflow.
 _LEAST_UNIT = 1e-8  # Of a typical quotient D_ii / C_ii, in case the lowest is near zero.
 _MOST_NOISE = 0.03  # Weights may cancel until noise is this share of y'Cy.
 _UNCERTAIN = 0.1  # A result is refused if noise may be this share of its cost,
-_CONSTRAINT_ERROR = 3e-8  # With this rounding in y'Cy, the constraints hold to seven digits.
 _NEGLIGIBLE = 1e-5  # unless it is below this share of the problem's scale, where a cost is zero.
+_CONSTRAINT_ERROR = 3e-8  # With this rounding in y'Cy, the constraints hold to seven digits.
 # Rows of C and D that differ by less than these shares of the rows' spread belong to duplicates.
 # They allow for the ridges that are added to kernels, which are larger on D.
 _DUPLICATES = (1e-9, 1e-5)
+_NULL_ROW = 1e-12  # Rows this much shorter than the longest are what centring leaves of a constant.
 
 
 class _CoarserThanAssumed(Exception):
@@ -3346,9 +3331,8 @@ class _Problem:
         """Bound what noise, or the ridge against it, can do to a point's cost."""
         precision, y, cost = self.precision, point[0], self.cost_of(point)
         ridge = precision.ridge(_LEAST_SHIFT * (1 + max(-y @ point[2], 0)))
-        return ridge * (y @ y) + precision.entries * precision.size_C * abs(cost) * self.magnitude(
-            y
-        )
+        noise_C = precision.entries * precision.size_C
+        return ridge * (y @ y) + noise_C * abs(cost) * self.magnitude(y)
 
     def undercuts(self, point: Array, other: Array) -> bool:
         """Whether the point costs less, by more than rounding in either."""
@@ -3398,9 +3382,8 @@ class _Problem:
         """Refuse a result whose cost may be noise."""
         precision, y, quadratic = self.precision, point[0], abs(point[0] @ point[2])
         noise = max(precision.entries, precision.stored / _STORED_ROUNDINGS) / _STORED_ROUNDINGS
-        size_C, size_D = np.minimum(
-            [precision.size_C, precision.size_D], np.count_nonzero(y) ** 0.5
-        )
+        longest = math.sqrt(np.count_nonzero(y))  # A row on the support is no longer.
+        size_C, size_D = min(precision.size_C, longest), min(precision.size_D, longest)
         uncertainty = noise * (size_D * (y @ y) + quadratic * size_C * self.magnitude(y))
         # Weights that spoil the constraints must have more than a low penalty to show for it.
         holds = base.EPS * self.magnitude(y) < _CONSTRAINT_ERROR
@@ -3412,7 +3395,7 @@ class _Problem:
                 f"fewer components, or centre and scale the data{precision.advice}"
             )
 
-    # Duplicates.
+    # Duplicates and null points. Weights on them change nothing but the penalty.
 
     @cached_property
     def originals(self) -> Array:
@@ -3421,10 +3404,8 @@ class _Problem:
         Rows that agree give equal generic products. Only points that do get a second product,
         with a vector that is zero elsewhere, so that it reads only their rows.
         """
-        originals, tolerances = (
-            np.arange(self.N),
-            self._duplicate_tolerances()[:, None] * self.scale,
-        )
+        originals = np.arange(self.N)
+        tolerances = self._duplicate_tolerances()[:, None] * self.scale
         marks = self.probe[1:] / tolerances
         order = np.argsort(marks[0])
         close = np.flatnonzero(np.diff(marks[0, order]) <= 1)
@@ -3445,16 +3426,14 @@ class _Problem:
 
     @cached_property
     def is_distinct(self) -> Array:
-        return self.originals == np.arange(self.N)
+        """Mark the points that may take a weight: no later duplicate, and none with null rows."""
+        products = np.abs(self.probe[1:])
+        is_null = (products <= _NULL_ROW * products.max(axis=1, keepdims=True)).all(axis=0)
+        return (self.originals == np.arange(self.N)) & ~is_null
 
-    def merge_duplicates(self, y: Array) -> Array:
-        return np.bincount(self.originals, y, self.N)
-
-    def with_duplicates_merged(self, point: Array) -> Array:
-        """Only the change is multiplied, so only the duplicates' rows are read."""
-        merged = self.merge_duplicates(point[0])
-        point = point + self.multiply((merged - point[0])[None])[:, 0]
-        return point / np.sqrt(point[0] @ point[1])
+    def on_distinct(self, y: Array) -> Array:
+        """Add up the weights on duplicates, and drop those on null points."""
+        return np.bincount(self.originals, y, self.N) * self.is_distinct
 
     def _duplicate_tolerances(self) -> Array:
         """Return how far the generic products of duplicates may differ, for C and for D."""
@@ -3481,7 +3460,7 @@ def _scale_problem(
     C: base.Matrix, D: base.Matrix, be: float, cost: _Cost | None, starts: Array
 ) -> tuple[_Problem, Array]:
     """Check every entry, in the pass that multiplies a generic probe and the starts."""
-    scale, unit = _equilibrate(C, D)
+    scale, unit = _equilibrate(C, D, _NULL_ROW**2 if be else 0.0)
     c = np.maximum(C.diagonal, 0)
     X = np.vstack([base.generic_vectors(1, C.N) * scale, starts])
     slack = _STORED_ROUNDINGS * _COARSEST
@@ -3503,19 +3482,22 @@ def _scale_problem(
     return _Problem(C, D, be / unit, cost, scale, unit, diagonals, probe, precision), points[:, 1:]
 
 
-def _equilibrate(C: base.Matrix, D: base.Matrix) -> tuple[Array, float]:
-    """Return the scale, and the unit: the size of the lowest quotient D_ii / C_ii."""
+def _equilibrate(C: base.Matrix, D: base.Matrix, null: float) -> tuple[Array, float]:
+    """Return the scale, and the unit: the size of the lowest quotient D_ii / C_ii.
+
+    A point whose diagonals are under the share `null` of the largest is not scaled up.
+    """
     c, d, unit = C.diagonal, D.diagonal, 1.0
     base.require_finite(c, "C")
     base.require_finite(d, "D")
     if c.min() < -_diagonal_noise(C):
         raise _not_definite(D, f"its diagonal entry {c.argmin()} is negative")
-    quotients = (d / c)[(c > 0) & (d != 0)]
+    quotients = (d / c)[(c > max(null * c.max(), _UNDERFLOW)) & (d != 0)]
     if len(quotients):
         middle = np.partition(np.abs(quotients), len(quotients) // 2)[len(quotients) // 2]
         unit = float(max(abs(quotients.min()), _LEAST_UNIT * middle))
     total = np.maximum(c, 0) + np.abs(d) / unit
-    total[total == 0] = total.max() or 1.0
+    total[total < max(null * total.max(), _UNDERFLOW)] = total.max() or 1.0
     return total**-0.5, unit
 
 
@@ -3561,8 +3543,30 @@ _TINY = 1e-150  # Keeps a quotient finite, and its square too.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and do not resonate with periodic data.
 
 
+def _is_sparse(w: Array) -> bool:
+    """Whether a start looks like an earlier answer, which is worth a descent."""
+    return 2 * int(np.count_nonzero(w)) <= len(w)
+
+
 def _penalty(w: Array) -> float:
     return np.abs(w).sum() ** 2 / (w @ w)
+
+
+# Kernels use these loops, since BLAS costs more than that on their short vectors.
+
+
+@base.jit
+def _add(target: Array, weight: float, row: Array) -> None:
+    for j in range(len(target)):
+        target[j] += weight * row[j]
+
+
+@base.jit
+def _dot(a: Array, b: Array) -> float:
+    total = 0.0
+    for j in range(len(a)):
+        total += a[j] * b[j]
+    return total
 
 
 # These use NumPy's LAPACK. SciPy's has its own pool of threads, and calls that alternate between
@@ -3644,6 +3648,7 @@ def _largest(values: Array, count: int) -> Array:
 _DEFAULT_TOL = 1e-4  # Under "auto", a lower tol tightens the goals in proportion,
 _TIGHTEST = 1e-6  # by this factor at most, which takes them down to rounding.
 _MAX_COUNT = 2**62  # A larger limit means the same, and would overflow a kernel's integers.
+_MAX_BUDGET = 1000  # The support's rows of C and D take 16 kB for each point of the problem.
 _MAX_EFFORT = 1e4  # That is about five minutes for each component.
 
 
@@ -3786,7 +3791,7 @@ def _user_cost(errfun: Any, shape: tuple[int, ...], D: Any, be: Any) -> _Cost:
 
 
 def _require_finite_start(E: float) -> None:
-    if math.inf == E:
+    if E == math.inf:
         raise ValueError(
             "errfun's E or G holds NaN or Inf at the start, once that meets the constraints: "
             "start from a w inside the cost's domain"

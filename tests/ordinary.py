@@ -13,7 +13,7 @@ from scipy.spatial.distance import cdist
 
 import problems
 import yardstick
-from hecgd import ConvergenceWarning, hecgd_components
+from hecgd import ConvergenceWarning
 
 
 class Data(NamedTuple):
@@ -92,7 +92,7 @@ def check(seed):
     budget = rng.choice([None, count + rng.integers(1, 10)])
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        found = hecgd_components(C, D, be, count, max_support=budget, rng=0, verbose=False)
+        found = problems.components(C, D, be, count, max_support=budget)
     directions = (F.T.astype(np.longdouble) @ found.W).astype(float)
     penalties = np.array([be * yardstick.penalty(w) for w in found.W.T])
     costs = penalties - (F @ directions).var(axis=0)
@@ -124,10 +124,6 @@ def judge_sparse(found, C, D, be, F, budget, accuracy):
         if w.any():  # The yardstick's own products round by this much.
             rounding = 1e-14 * (np.abs(D).max() + abs(w @ D @ w) * C.max()) * (w @ w) / be
             assert yardstick.optimality(w, C, D, be, W[:, :j]) <= max(1e-5, rounding, accuracy / 10)
-
-
-def solve(C, D, be, count, **fields):
-    return hecgd_components(C, D, be, count, **{"rng": 0, "verbose": False} | fields)
 
 
 def linear_pca(X):

@@ -11,11 +11,15 @@ from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.preprocessing import scale
 
 import yardstick
-from hecgd import hecgd
+from hecgd import hecgd, hecgd_components
 
 
 def solve(*args, **fields):
     return hecgd(*args, verbose=False, **fields)
+
+
+def components(*args, **fields):
+    return hecgd_components(*args, **{"rng": 0, "verbose": False} | fields)
 
 
 def randn(seed, *shape):

@@ -15,7 +15,7 @@ from problems import kernel, pca, randn, sample, small_pca
 
 
 def components(C, *args, **fields):
-    result = hecgd_components(C, *args, **{"verbose": False, "rng": 0} | fields)
+    result = problems.components(C, *args, **fields)
     assert result.converged or fields.get("method") == "classic"
     assert_allclose(result.W.T @ (C @ result.W), np.eye(len(result.costs)), rtol=0, atol=1e-9)
     assert_array_equal(result.support, np.flatnonzero(result.W.any(axis=1)))

@@ -213,6 +213,19 @@ def test_an_offset_changes_nothing(kind, kernel):
     assert_same_up_to_sign(far, near, 1e-3)
 
 
+@kinds
+def test_a_trial_step_may_take_points_out_of_reach_of_the_data(kind):
+    model = kind(2) if kind is SparseKernelPCA else kind(2, alpha=0)
+    data = list(series(100))[: 1 + (kind is SparseKernelCCA)]
+    steps = np.arange(100) < 99 if kind is SparseKernelSFA else None
+
+    def cost(*strays):
+        points = [np.vstack([X[::20], *strays]) for X in data]
+        return estimators.cost_and_slopes(points, data, steps, model._forms(100), 2)[0]
+
+    assert_allclose(cost(1e11 * randn(0, 4, 2)), cost(), rtol=1e-6)
+
+
 def test_latitudes_and_longitudes_give_an_almost_constant_kernel():
     X = 0.05 * randn(0, 400, 2) * [2, 1] + [52.5, -113.5]
     expected = np.linalg.eigvalsh(np.cov(X.T, bias=True))[::-1] / X.var()

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.linalg
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 from sklearn.datasets import load_wine
@@ -16,8 +17,7 @@ import yardstick
 from errsokm import errsokm
 from hecgd import ConvergenceWarning
 from ordinary import linear_pca
-from ordinary import solve as components
-from problems import kernel, pca, randn, sample, small_pca, solve
+from problems import components, kernel, pca, randn, sample, small_pca, solve
 
 
 @pytest.mark.parametrize("seed", range(96))
@@ -76,7 +76,7 @@ def test_a_kernel_that_its_own_computation_made_indefinite(fields, dtype):
     K = np.exp((2 * X @ X.T - squares[:, None] - squares) / 4).astype(dtype)
     exact = ordinary.rbf(X.astype(float), 1 / 4).K
     assert np.linalg.eigvalsh(K.astype(float))[0] < -1e-4
-    ours, theirs = (components(A, -A @ A.T, count=1, **fields) for A in (K, exact))
+    ours, theirs = (components(A, -A @ A.T, n_components=1, **fields) for A in (K, exact))
     assert ours.converged
     assert_allclose(ours.costs, theirs.costs, rtol=0.01)
 
@@ -86,7 +86,7 @@ def test_a_clearly_indefinite_kernel_is_refused_with_advice(fields):
     K = kernel(sample("wine", 150))
     K = np.maximum(K, 0.3) * (K > 0.1)
     with pytest.raises(ValueError, match="negative eigenvalues to zero"):
-        components(K, -K @ K, count=5, **fields)
+        components(K, -K @ K, n_components=5, **fields)
 
 
 @pytest.mark.parametrize("declared", [np.float32, float])
@@ -106,6 +106,27 @@ def test_an_operator_that_computes_in_float32(be, declared):
     found = solve(randn(0, 700), single(K), single(-K @ K), be)
     assert found.converged and len(calls) < 100
     assert_allclose(found.elg[-1], solve(randn(0, 700), K, -K @ K, be).elg[-1], rtol=be / 50 + 1e-5)
+
+
+def test_several_eigenvectors_with_weights_that_cancel_count_as_converged():
+    """Rounding in y'Cy mixes them a little, which no iteration can undo."""
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        axes = np.linalg.qr(rng.standard_normal((10, 10)))[0] * np.geomspace(1, 1e-5, 10)
+        rotation, values = np.linalg.qr(rng.standard_normal((10, 10)))[0], np.linspace(-1, 1, 10)
+        F = axes @ rotation
+        found = components(axes @ axes.T, F * values @ F.T, 0, 3)
+        assert found.converged
+        assert_allclose(found.costs, values[:3], rtol=1e-4)
+
+
+@pytest.mark.parametrize("fields", [{"be": 0}, {"be": 0.01}, {"be": 0, "max_support": 4}])
+def test_a_point_whose_diagonal_underflows_counts_as_null(fields):
+    """As for a landmark far from all the data, in a covariance."""
+    F = randn(0, 200, 8) * np.r_[np.ones(7), 1e-158]
+    C, D = F.T @ F, np.diff(F, axis=0).T @ np.diff(F, axis=0)
+    ours, theirs = (components(C[:n, :n], D[:n, :n], n_components=2, **fields) for n in (8, 7))
+    assert_allclose(ours.costs, theirs.costs, rtol=1e-6)
 
 
 # ---- Duplicates
@@ -141,6 +162,31 @@ def test_duplicates_under_the_ridges_of_sfa():
     C, D = problems.sfa(kernel(np.cumsum(steps, axis=0) % 5 * 1.0))
     result = solve(randn(0, 300), C, D, 1e-5)
     assert result.converged and np.count_nonzero(result.w) <= 25
+
+
+@pytest.mark.parametrize(
+    ("form", "size"),
+    [(np.asarray, 0), (np.asarray, 1e-16), (scipy.sparse.csr_array, 0), (aslinearoperator, 0)],
+)
+@pytest.mark.parametrize("method", ["pca", "sfa", "cca"])
+def test_variables_that_do_not_vary_take_no_weight(method, form, size):
+    """A huge weight on one would bring the penalty down to be, and change nothing else."""
+    X = np.cumsum(randn(0, 200, 12), axis=0) + 5 * randn(1, 200, 12)
+    X, dead = X - X.mean(axis=0), [0, 5, 6]
+    X[:, dead] = size * randn(2, 200, 3)
+    R, changes = X.T @ X / 200, np.diff(X, axis=0)
+    within = scipy.linalg.block_diag(R[:6, :6], R[6:, 6:])
+    C, D, be = {
+        "pca": (R, -R @ R, 3.0),
+        "sfa": (R, changes.T @ changes / 200, 0.01),
+        "cca": (within, within - R, 0.03),
+    }[method]
+    live = np.ix_(*[np.delete(np.arange(12), dead)] * 2)
+    found = components(form(C), form(D), be, 2)
+    assert found.converged and not found.W[dead].any()
+    assert_allclose(found.costs, components(C[live], D[live], be, 2).costs, rtol=1e-6)
+    start = found.W[:, 0] + 1e6 * np.eye(12)[5]
+    assert_allclose(solve(start, form(C), form(D), be).w, found.W[:, 0], atol=1e-6)
 
 
 def test_points_that_only_c_cannot_tell_apart_are_not_duplicates():
@@ -232,9 +278,9 @@ def test_the_callers_floating_point_traps_change_nothing(fields):
     with np.errstate(under="ignore"):
         K = kernel(sample("digits", 100), sharpness=300)
         D, fields = -K @ K, {"be": 0.01} | fields
-    expected = components(K, D, count=2, **fields)
+    expected = components(K, D, n_components=2, **fields)
     with np.errstate(all="raise"):
-        assert_array_equal(components(K, D, count=2, **fields).W, expected.W)
+        assert_array_equal(components(K, D, n_components=2, **fields).W, expected.W)
         assert np.geterr()["under"] == "raise"
 
 

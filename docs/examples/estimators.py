@@ -19,6 +19,7 @@ import scipy.linalg
 import scipy.sparse
 from numpy.typing import NDArray
 from scipy.optimize import minimize
+from scipy.spatial.distance import cdist
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.utils import check_random_state, gen_batches
@@ -44,11 +45,15 @@ DENSE_LIMIT = 8000  # Weights in a model with no budget and no penalty. Its fit 
 LARGEST_BUDGET = 1000  # That of hecgd_components.
 DEFAULT_BUDGET = 50  # Points in the default model,
 POINTS_PER_COMPONENT = 4  # or this many for each component and view, if that is more.
+SUMMARY_ROWS = 2000  # PCA's score and its map back rest on at most so many rows.
+OFFSET_ROWS = 50  # The mean of so many rows is close enough to keep moments from cancelling.
 LLOYD_STEPS = 6  # Centres are only candidates, so they need not converge.
 MOVES = 24  # Steps of L-BFGS. More gain little on held-out rows.
-MOVING_RIDGE = 1e-8  # Keeps moving points from merging, with weights that cancel.
 RIDGE = 1e-12  # Of each variance, for each point: clear of the rounding in a covariance.
 SLOWNESS_RIDGE = 100  # Times that on D, or the slowest feature would be a null vector.
+# While points move, this ridge keeps them from merging, where the steps would magnify rounding.
+# It is absolute, so that a point that strays from all the data does no harm.
+MOVING_RIDGE = 1e-8
 NULL = 1e-13  # A share of a kernel matrix's largest eigenvalue that is rounding.
 WELL_CONDITIONED = 1e-4  # Above this share, its square still leaves the ridge negligible.
 BLOCK_ENTRIES = 2**17  # Kernel values at a time: they stay in the cache.
@@ -70,6 +75,11 @@ def read(X: Any, rows: slice | Array = slice(None)) -> Any:
     if not np.isfinite(part.data if scipy.sparse.issparse(part) else part).all():
         raise ValueError("the input holds NaN or infinity")
     return part
+
+
+def spaced(count: int, most: int) -> slice:
+    """Pick at most `most` of `count` rows, evenly."""
+    return slice(None, None, 1 + (count - 1) // most)
 
 
 def rbf(A: Array, B: Array) -> Array:
@@ -225,7 +235,7 @@ def moments(
 
 def roughly_centred(views: Sequence[Expansion], sample: Sample) -> list[Expansion]:
     """Give the views offsets from a few rows, so that their moments do not cancel."""
-    few = slice(None, None, 1 + len(sample.rows) // DEFAULT_BUDGET)
+    few = spaced(len(sample.rows), OFFSET_ROWS)
     pairs = zip(views, sample.data, strict=True)
     return [view._replace(offset=view(X[few]).mean(axis=0)) for view, X in pairs]
 
@@ -255,6 +265,9 @@ class Form(NamedTuple):
         return A
 
 
+Forms = tuple[Form, Form]  # C and D.
+
+
 # ---- Choosing and moving points -----------------------------------------------------------------
 
 
@@ -268,9 +281,8 @@ def draw_sample(
         rows = np.sort(sample_without_replacement(count, size, random_state=rng))
     else:
         starts = np.flatnonzero(steps)
-        starts = starts[
-            sample_without_replacement(len(starts), min(size // 2, len(starts)), random_state=rng)
-        ]
+        pairs = min(size // 2, len(starts))
+        starts = starts[sample_without_replacement(len(starts), pairs, random_state=rng)]
         rows = np.union1d(starts, starts + 1)
     if steps is not None:
         steps = steps[rows] & (np.diff(rows, append=-1) == 1)
@@ -303,7 +315,7 @@ def spanning_points(K: Array, most: int) -> Array | None:
 
 
 def cost_and_slopes(
-    points: list[Array], data: list[Array], steps: Any, forms: tuple[Form, Form], count: int
+    points: list[Array], data: list[Array], steps: Any, forms: Forms, count: int
 ) -> tuple[float, list[Array]]:
     """Return the sum of the lowest eigenvalues on RBF points, and its gradient in them.
 
@@ -311,13 +323,17 @@ def cost_and_slopes(
     """
     (C, D), sizes = forms, [len(Z) for Z in points]
     F = np.hstack([rbf(X, Z) for X, Z in zip(data, points, strict=True)])
-    A, grams = F - F.mean(axis=0), [rbf(Z, Z) for Z in points]
+    mean, grams = F.mean(axis=0), [np.exp(-cdist(Z, Z, "sqeuclidean")) for Z in points]
+    A = F - mean
     differences = F[:0] if steps is None else np.diff(F, axis=0)[steps[:-1]]
-    found = Moments(F[0], A.T @ A / len(A), differences.T @ differences / max(len(differences), 1))
-    ridged = [K + MOVING_RIDGE * np.eye(len(K)) for K in grams]
-    whiten = np.linalg.inv(np.linalg.cholesky(C.matrix(found, ridged)))
-    values, vectors = np.linalg.eigh(whiten @ D.matrix(found, ridged) @ whiten.T)
+    change = differences.T @ differences / max(len(differences), 1)
+    found = Moments(mean, A.T @ A / len(A), change)
+    ridge = MOVING_RIDGE * np.eye(len(mean))
+    whiten = np.linalg.inv(np.linalg.cholesky(C.matrix(found, grams) + ridge))
+    ridged_D = D.matrix(found, grams) + D.change * SLOWNESS_RIDGE * ridge
+    values, vectors = np.linalg.eigh(whiten @ ridged_D @ whiten.T)
     values, W = values[:count], whiten.T @ vectors[:, :count]
+    # Go back through the chain: the slopes in D and C, in their moments, and in the kernel values.
     in_D, in_C = W @ W.T, -W * values @ W.T
     by_covariance = D.covariance_weights(sizes) * in_D + C.covariance_weights(sizes) * in_C
     by_value, by_gram = A @ (2 / len(A) * by_covariance), D.length * in_D + C.length * in_C
@@ -334,9 +350,7 @@ def cost_and_slopes(
     return values.sum(), slopes
 
 
-def moved(
-    views: list[Expansion], sample: Sample, forms: tuple[Form, Form], count: int
-) -> list[Expansion]:
+def moved(views: list[Expansion], sample: Sample, forms: Forms, count: int) -> list[Expansion]:
     data = [view.kernel.place(X) for view, X in zip(views, sample.data, strict=True)]
     starts = [view.kernel.place(view.points) for view in views]
 
@@ -352,11 +366,10 @@ def moved(
     z = np.concatenate(starts, axis=None)
     with threadpool_limits(1, "blas"):  # NumPy's and SciPy's pools would wait for each other.
         z = minimize(cost, z, jac=True, method="L-BFGS-B", options=options).x
+    points = [Z * v.kernel.units + v.kernel.origin for v, Z in zip(views, unpack(z), strict=True)]
     return [
-        view._replace(
-            indices=np.full(len(Z), -1), points=Z * view.kernel.units + view.kernel.origin
-        )
-        for view, Z in zip(views, unpack(z), strict=True)
+        view._replace(indices=np.full(len(Z), -1), points=Z)
+        for view, Z in zip(views, points, strict=True)
     ]
 
 
@@ -436,7 +449,7 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         tags.input_tags.sparse = True
         return tags
 
-    def _forms(self, n_samples: int) -> tuple[Form, Form]:
+    def _forms(self, n_samples: int) -> Forms:
         """Return C and D."""
         raise NotImplementedError
 
@@ -458,30 +471,32 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     def _fit(self, data: list[Any], steps: Array | None = None) -> Sample:
         count, rng = data[0].shape[0], check_random_state(self.random_state)
         forms, budget = self._forms(count), self._budget(count, len(data))
-        is_dense = budget is None and not self.be
-        sample = draw_sample(
-            data, steps, count if is_dense else max(SAMPLE_ROWS, 10 * (budget or 0)), rng
-        )
-        is_free = bool(self.move_points and budget and not self.be)
-        is_free &= not any(map(scipy.sparse.issparse, sample.data))
-        size = max(MOVING_POOL if is_free else ROW_POOL, 3 * (budget or 0))
-        views = [
-            self._candidates(
-                X, sample.rows, count if is_dense else size, is_free * (budget or 0), forms, rng
-            )
-            for X in sample.data
-        ]
-        if not is_dense:
-            views = self._choose(views, sample, forms, budget)
-        if is_free and self.kernel == "rbf" and all(len(view.indices) for view in views):
-            views = moved(views, sample, forms, self.n_components)
+        if budget is None and not self.be:  # The dense model: every row is a point.
+            sample = draw_sample(data, steps, count, rng)
+            views = [self._candidates(X, sample.rows, count, 0, forms, rng) for X in sample.data]
+        else:
+            sample = draw_sample(data, steps, max(SAMPLE_ROWS, 10 * (budget or 0)), rng)
+            views = self._few_points(sample, forms, budget, rng)
         if not self.be and sum(len(view.indices) for view in views) <= LARGEST_BUDGET:
             views = [view.whitened() for view in views]
         views = roughly_centred(views, sample)
-        self._keep(
-            views, found := self._all_moments(data, steps, views), self._solve(views, found, forms)
-        )
+        found = self._all_moments(data, steps, views)
+        self._keep(views, found, self._solve(views, found, forms))
         return sample
+
+    def _few_points(
+        self, sample: Sample, forms: Forms, budget: int | None, rng: np.random.RandomState
+    ) -> list[Expansion]:
+        on_rows = self.be or not self.move_points or any(map(scipy.sparse.issparse, sample.data))
+        n_centres = 0 if on_rows or budget is None else budget
+        size = max(MOVING_POOL if n_centres else ROW_POOL, 3 * (budget or 0))
+        views = [self._candidates(X, sample.rows, size, n_centres, forms, rng) for X in sample.data]
+        will_move = n_centres > 0 and self.kernel == "rbf"
+        # Points that will move need only a fair start.
+        views = self._choose(views, sample, forms, budget, effort=0 if will_move else 1)
+        if will_move and all(len(view.indices) for view in views):
+            return moved(views, sample, forms, self.n_components)
+        return views
 
     def _budget(self, count: int, n_views: int) -> int | None:
         """Return the most points to keep, or None if that is no restriction."""
@@ -503,23 +518,30 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
             )
         return None
 
-    def _kernel(self, X: Any, forms: tuple[Form, Form]) -> Kernel:
+    def _kernel(self, X: Any, forms: Forms) -> Kernel:
         is_sparse = scipy.sparse.issparse(X)
         variance = X.multiply(X).mean() - X.mean() ** 2 if is_sparse else X.var()
         gamma = 1 / (X.shape[1] * variance or 1) if self.gamma == "scale" else self.gamma
         if isinstance(gamma, str) or not (gamma is None or 0 < gamma < np.inf):
             raise ValueError(f"gamma must be positive or 'scale', not {gamma!r}")
         kernel = Kernel(self.kernel, gamma or 1 / X.shape[1], self.degree, self.coef0)
-        # Far from the origin, kernel values cancel. These kernels' models do not depend on it,
         if is_sparse or self.kernel not in ("rbf", "linear"):
             return kernel
+        # Far from the origin, kernel values cancel, and these two kernels' models do not depend on
+        # it. A linear model that never measures a length does not depend on the units either.
         units = kernel.gamma**-0.5 if self.kernel == "rbf" else 1.0
         if self.kernel == "linear" and not any(form.length for form in forms):
-            units = np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), 1)  # nor these on the units.
+            units = np.where(np.ptp(X, axis=0) > 0, X.std(axis=0), 1)
         return kernel._replace(origin=X.mean(axis=0), units=units)
 
     def _candidates(
-        self, X: Any, rows: Array, size: int, n_centres: int, forms: Any, rng: np.random.RandomState
+        self,
+        X: Any,
+        rows: Array,
+        size: int,
+        n_centres: int,
+        forms: Forms,
+        rng: np.random.RandomState,
     ) -> Expansion:
         chosen = np.sort(rng.permutation(len(rows))[:size])
         indices, points = rows[chosen], X[chosen]
@@ -529,7 +551,7 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return Expansion(indices, points, None, 0.0, self._kernel(X, forms))
 
     def _choose(
-        self, views: list[Expansion], sample: Sample, forms: tuple[Form, Form], budget: int | None
+        self, views: list[Expansion], sample: Sample, forms: Forms, budget: int | None, effort: int
     ) -> list[Expansion]:
         if budget and not self.be:  # As with a linear kernel, a few points may lose nothing.
             spans = [spanning_points(view.gram(), budget) for view in views]
@@ -537,9 +559,7 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
                 return [view.keep(span) for view, span in zip(views, spans, strict=True)]
         views = roughly_centred(views, sample)
         found = moments(sample.data, sample.steps, views)
-        # Points that will move need only a fair start.
-        will_move = self.kernel == "rbf" and views[0].indices[-1] < 0
-        W = self._solve(views, found, forms, max_support=budget, effort=1 - will_move).W
+        W = self._solve(views, found, forms, max_support=budget, effort=effort).W
         return [view.keep(part.any(axis=1)) for view, part in by_view(views, W)]
 
     def _all_moments(self, data: list[Any], steps: Array | None, views: list[Expansion]) -> Moments:
@@ -551,7 +571,7 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
             return moments(data, steps, views, bar)
 
     def _solve(
-        self, views: list[Expansion], found: Moments, forms: tuple[Form, Form], **fields: Any
+        self, views: list[Expansion], found: Moments, forms: Forms, **fields: Any
     ) -> Components:
         grams = [view.gram() for view in views]
         C, D = (form.matrix(found, grams) for form in forms)
@@ -560,9 +580,8 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     def _keep(self, views: list[Expansion], found: Moments, solution: Components) -> None:
         # The views share one unit of variance, so give each about one.
         W, self.views_ = solution.W * np.sqrt(len(views)), []
-        for (view, part), (_, mean) in zip(
-            by_view(views, W), by_view(views, found.mean), strict=True
-        ):
+        means = [mean for _, mean in by_view(views, found.mean)]
+        for (view, part), mean in zip(by_view(views, W), means, strict=True):
             weights = part if view.weights is None else view.weights @ part
             used = weights.any(axis=1)
             self.views_.append(view.keep(used)._replace(weights=weights[used], offset=mean @ part))
@@ -581,18 +600,17 @@ class SparseKernelPCA(SparseKernelModel):
 
     def fit(self, X: Any, y: Any = None) -> SparseKernelPCA:
         rows = self._fit([self._validate(X, reset=True)]).data[0]
-        rows = rows[:: 1 + (rows.shape[0] - 1) // ROW_POOL]
+        rows = rows[spaced(rows.shape[0], SUMMARY_ROWS)]
         # The map back is a regression on the features, and on RBFs of them at the points.
         features, view = project(rows, self.views_[0]), self.views_[0]
         self._width = np.sqrt(features.var(axis=0).sum()) or 1.0
-        self._anchors = view(view.points[:: 1 + len(view.indices) // ANCHORS]) / self._width
+        self._anchors = view(view.points[spaced(len(view.indices), ANCHORS)]) / self._width
         design = self._design(features)
         self._design_mean, self._mean = design.mean(axis=0), np.asarray(rows.mean(axis=0)).ravel()
         design -= self._design_mean
         gram = design.T @ design + BACK_RIDGE * len(design) * np.eye(design.shape[1])
-        self._back = np.linalg.solve(
-            gram, design.T @ (rows if scipy.sparse.issparse(rows) else rows - self._mean)
-        )
+        targets = rows if scipy.sparse.issparse(rows) else rows - self._mean
+        self._back = np.linalg.solve(gram, design.T @ targets)
         return self
 
     def inverse_transform(self, features: Any) -> Array:
@@ -612,14 +630,14 @@ class SparseKernelPCA(SparseKernelModel):
         """
         check_is_fitted(self)
         X, view = self._validate(X, reset=False), self.views_[0]
-        rows = read(X, slice(None, None, 1 + (X.shape[0] - 1) // ROW_POOL))
+        rows = read(X, spaced(X.shape[0], SUMMARY_ROWS))
         K = view.kernel(rows, rows)
         return float(view(rows).var(axis=0).sum() / (K.diagonal().mean() - K.mean() or 1))
 
     def _design(self, features: Array) -> Array:
         return np.c_[features / self._width, rbf(features / self._width, self._anchors)]
 
-    def _forms(self, n_samples: int) -> tuple[Form, Form]:
+    def _forms(self, n_samples: int) -> Forms:
         return Form(length=1), Form(within=-1)
 
 
@@ -666,12 +684,9 @@ class SparseKernelSFA(RegularisedModel):
         features = np.asarray(self.transform(X))
         changes = np.diff(features, axis=0)[self._steps(features, groups)[:-1]] ** 2
         variances = features.var(axis=0)
-        # A constant feature is no slow one: it counts as white noise.
-        return -float(
-            np.divide(
-                changes.mean(axis=0), variances, out=0 * variances + 2, where=variances > 0
-            ).mean()
-        )
+        ratios = np.full(len(variances), 2.0)  # A constant feature counts as white noise.
+        np.divide(changes.mean(axis=0), variances, out=ratios, where=variances > 0)
+        return -float(ratios.mean())
 
     def _steps(self, X: Any, groups: Any) -> Array:
         groups = np.zeros(X.shape[0], bool) if groups is None else column_or_1d(groups)
@@ -680,7 +695,7 @@ class SparseKernelSFA(RegularisedModel):
             raise ValueError("groups leaves no two consecutive rows in one sequence")
         return steps
 
-    def _forms(self, n_samples: int) -> tuple[Form, Form]:
+    def _forms(self, n_samples: int) -> Forms:
         slowness = Form(change=1, length=self._alpha(), ridge=SLOWNESS_RIDGE * RIDGE)
         return Form(within=1, ridge=RIDGE), slowness
 
@@ -721,6 +736,6 @@ class SparseKernelCCA(RegularisedModel):
         check_consistent_length(X, y)
         return y if y.ndim == 2 else y[:, None]
 
-    def _forms(self, n_samples: int) -> tuple[Form, Form]:
+    def _forms(self, n_samples: int) -> Forms:
         alpha, unbiased = self._alpha(), n_samples / (n_samples - 1)
         return Form((1 - alpha) * unbiased, length=alpha, ridge=RIDGE), Form(between=-unbiased)

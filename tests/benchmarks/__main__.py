@@ -25,10 +25,8 @@ import user_costs
 import yardstick
 from cases import Problem, problem
 from errsokm import errsokm
-from hecgd import hecgd_components
 from measure import Report, peak_megabytes, timed
-
-components = partial(hecgd_components, rng=0, verbose=False)
+from problems import components
 
 
 def ours(report, p, name="hecgd", **fields):

@@ -30,7 +30,7 @@ def on_landmarks(kind, choose):
     """The same estimator, with its choice of points replaced."""
 
     class Landmarks(kind):
-        def _choose(self, views, sample, forms, budget):
+        def _choose(self, views, sample, forms, budget, effort):
             points = [choose(X, budget // len(views)) for X in self.training]
             pairs = zip(views, points, strict=True)
             return [Expansion(np.full(len(Z), -1), Z, None, 0.0, v.kernel) for v, Z in pairs]

@@ -1168,6 +1168,10 @@ _JUMPS = (1.0, -1.0, 0.4, -0.4, 1e6)  # Weights that an exchange tries, as multi
 _LEAST_JUMP = 0.15  # and the least that it accepts. A smaller one would descend straight back.
 _JITTER = 0.01  # A polish starts this far off, as Newton's method would rest on a symmetric saddle.
 
+# A long tail of small weights can lower the cost a little and triple the support. So minima are
+# ranked with this times be for each non-zero. A raised effort divides it, to get the lowest cost.
+_WIDTH_CHARGE = 0.01
+
 # How far weights may cancel free of charge: see `_TAME`, in section 6.
 _BOLDEST = 3.0  # The effort multiplies it, up to this. CCA's lowest minima can need that much.
 _GENERIC_SHARE = 0.1  # This share of a generic vector's is free too, if that is larger,
@@ -1215,7 +1219,7 @@ class _Trial:
 
     iterate: _Iterate
     stop: _Stop
-    merit: float  # The cost, plus the charge for cancelling, and a handicap if it ran away.
+    merit: float  # The cost, plus the charges, and a handicap if it ran away.
     exchanges: Iterator[tuple[int, float]] | None = None  # Points to bring in, and their weights.
 
 
@@ -1309,6 +1313,8 @@ class _Search:
     def _descend(self, iterate: _Iterate) -> float:
         """Descend roughly, keep the minimum if it is new and among the best, and give its merit."""
         trial, work = self.working_set.descend(iterate, _ROUGH, self.options.Nit_inner)
+        charge = _WIDTH_CHARGE * self.problem.be / max(self.options.effort, 1)
+        trial.merit += charge * np.count_nonzero(iterate.y)
         self.work, self.idle, merit = self.work + work, self.idle + 1, trial.merit
         if merit < (self.minima[-1].merit if len(self.minima) == _ELITE else math.inf):
             same = _SAME_MINIMUM * self._scale() if self.minima else 0.0

@@ -12,8 +12,17 @@ from sklearn.datasets import load_digits
 
 import minima
 import yardstick
-from hecgd import hecgd_components
-from problems import assert_minimum, kernel, pca, pca_eigenvalue, randn, sample, small_pca, solve
+from problems import (
+    assert_minimum,
+    components,
+    kernel,
+    pca,
+    pca_eigenvalue,
+    randn,
+    sample,
+    small_pca,
+    solve,
+)
 
 BEST_KNOWN = json.loads((Path(__file__).parent / "data" / "best_known.json").read_text())
 
@@ -55,6 +64,14 @@ def test_weights_do_not_cancel_on_close_points_where_a_tame_minimum_is_nearly_as
     assert np.sum(np.array(largest) > 100) <= 1
 
 
+def test_a_slight_gain_does_not_triple_the_support():
+    """Without the charge for width, these three use 130 to 210 points, for 0.5% of the cost."""
+    K = kernel(load_digits().data)
+    be = 0.01 * pca_eigenvalue(K)
+    sizes = [len(components(*pca(K), be * (1 + 1e-9 * k), 3).support) for k in range(5)]
+    assert np.median(sizes) < 100 and max(sizes) < 200
+
+
 @pytest.mark.parametrize("effort", [0, 1])
 def test_a_sparse_start_is_descended_from(effort):
     """Only the start knows of the two points, which are cheap together and dear apart."""
@@ -88,7 +105,7 @@ def test_a_dense_start_sets_only_the_sign():
 def test_no_component_is_clearly_beaten_by_a_later_one(name):
     K = kernel(sample(name, 400))
     eigenvalue = pca_eigenvalue(K)
-    found = hecgd_components(*pca(K), 0.01 * eigenvalue, 20, rng=0, verbose=False)
+    found = components(*pca(K), 0.01 * eigenvalue, 20)
     excess = max(a - b for a, b in itertools.combinations(found.costs, 2))
     assert found.converged and excess <= 0.01 * eigenvalue
     for j, w in enumerate(found.W.T):

@@ -25,9 +25,8 @@ Run = SimpleNamespace
 
 REFERENCE = Path(__file__).resolve().parents[1]
 FORMAT_VERSION = 1
-EARLIER_REFERENCES = {
-    6413661225740
-}  # The source_hash of release 0.1.0's .m files, which "classic" follows too.
+# The source_hash of release 0.1.0's .m files, which "classic" follows too.
+EARLIER_REFERENCES = {6413661225740}
 INPUTS = "w0", "C", "D", "be", "W", "opt", "failure", "source_hash"
 OUTPUTS = "w", "elg", "plg", "twin_elg", "twin_plg", "errsokm_w", "errsokm_E", "errsokm_G"
 

@@ -87,12 +87,14 @@ def test_a_cost_that_is_not_even(errfun, method):
 
 
 def test_a_cost_whose_whole_gradient_vanishes_converges():
-    target = np.full(9, 1 / 3)
+    """Near the end the gradient is rounding, and its direction says nothing."""
+    target, weights = randn(1, 30) / np.linalg.norm(randn(1, 30)), np.geomspace(1, 30, 30)
+    A = np.linalg.qr(randn(2, 30, 30))[0] * weights
 
     def distance(w, D, be):
-        return (w - D) @ (w - D), 2 * (w - D)
+        return (A @ w - D) @ (A @ w - D), 2 * (A @ w - D) @ A
 
-    result = solve(randn(0, 9), np.eye(9), target, 0, errfun=distance, symmetry=False)
+    result = solve(target + 0.1 * randn(0, 30), np.eye(30), A @ target, 0, errfun=distance)
     assert result.converged
     assert_allclose(result.w, target, rtol=0, atol=1e-7)
 

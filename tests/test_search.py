@@ -95,9 +95,10 @@ def test_a_path_over_be_stays_in_the_basin_of_its_start():
         assert abs(result.w @ C @ w) > 0.999
 
 
-def test_a_dense_start_sets_only_the_sign():
+@pytest.mark.parametrize("effort", [0, 1])
+def test_a_dense_start_sets_only_the_sign(effort):
     _, C, D, be = small_pca(200)
-    first, second = (solve(randn(seed, 200), C, D, be).w for seed in (1, 2))
+    first, second = (solve(randn(seed, 200), C, D, be, effort=effort).w for seed in (1, 2))
     assert_array_equal(np.abs(first), np.abs(second))
 
 

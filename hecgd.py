@@ -1123,9 +1123,10 @@ class _DirectModel:
 
 # ---- 5. be > 0: the search among local minima ---------------------------------------------------
 #
-# Takes an admissible start, and any hints to descend from. Returns the lowest local minimum that
-# it finds, checked on all the points. The result costs no more than the start or than any
-# admissible single variable. Where the cost has no minimum, it is the best tame point seen.
+# Takes an admissible start, and any hints to descend from. Returns the best local minimum that it
+# finds, checked on all the points: the lowest, after charges for width and for weights that cancel.
+# The result costs no more than the start or than any admissible single variable. Where the cost has
+# no minimum, it is the best tame point seen.
 #
 # The search runs cheap descents on a working set of points. Four kinds of start take turns: an
 # imitation, with few or many points, of a blend of the lowest eigenvectors; the next cheapest point

@@ -112,6 +112,8 @@ def matvec_only(A):
 def violation(points, C, W=None):
     """The worst error in either constraint, over the columns of `points`."""
     points = points.reshape(C.shape[0], -1)
+    if isinstance(C, np.ndarray):  # Where weights cancel, float64 would add as much error again.
+        points = points.astype(np.longdouble)
     products = C @ points
     worst = np.abs((points * products).sum(axis=0) - 1).max()
     if W is None or not np.size(W):

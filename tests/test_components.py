@@ -42,8 +42,7 @@ def test_each_sparse_component_is_a_minimum_given_those_before(centred):
         assert yardstick.optimality(w, C, D, 0.2, result.W[:, :j]) <= 1e-5
         assert_allclose(result.costs[j], yardstick.cost(w, D, 0.2))
         W = np.c_[W, problems.solve(randn(j, 400), C, D, 0.2, W).w]
-    one_by_one = sum(yardstick.cost(w, D, 0.2) for w in W.T)
-    assert result.costs.sum() <= one_by_one + 0.02 * abs(one_by_one)
+    assert_allclose(result.costs.sum(), sum(yardstick.cost(w, D, 0.2) for w in W.T), rtol=0.02)
 
 
 def test_components_far_down_the_spectrum_are_not_rounding_noise():

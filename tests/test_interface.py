@@ -76,7 +76,7 @@ def test_verbose(method, capsys):
 def test_auto_warns_at_its_limit_and_returns_its_best_point(fields):
     w, C, D, _ = small_pca(300)
     with pytest.warns(ConvergenceWarning, match=r"Nit \(optimality \d\.\de") as caught:
-        result = solve(w, C, D, Nit=2, Nit_inner=1, effort=0, **fields)
+        result = solve(w, C, D, Nit=2, Nit_inner=2, **fields)
     assert caught[0].filename.endswith("problems.py")
     assert not result.converged and result.optimality > 1e-6
     assert len(result.elg) <= 3 and result.elg[-1] < result.elg[0]

@@ -164,7 +164,7 @@ def test_duplicated_samples(copies, strength):
     C, D, w = problems.distinct(*problem[:2], result.w[:, None])
     assert result.converged and yardstick.optimality(w, C, D, problem[2]) <= 1e-5
     assert not np.any(result.w[:copies] * result.w[150:])
-    assert np.abs(result.w).max() < 10
+    assert np.abs(result.w).max() < 1
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -625,8 +625,7 @@ class _Selector:
         C, D = rows[:, :, points]
         if (factor := _cholesky(C)) is None:
             raise self.problem.coarser(np.linalg.eigvalsh(C)[0] - self.ridges[0], len(C))
-        whiten = np.linalg.inv(factor)
-        return whiten @ D @ whiten.T, whiten
+        return _whiten(D, factor)
 
     def _rows(self, points: Array) -> Array:
         rows = self.problem.rows(points)
@@ -1194,7 +1193,7 @@ def _minimise_sparse(
         start = start + problem.multiply(change[None])[:, 0]
         start /= np.sqrt(start[0] @ start[1])
     search = _Search(ellipsoid, guides, hints, options)
-    search.explore(options.effort)
+    search.explore()
     polisher = _Polisher(ellipsoid, search.working_set, options)
     outcome = polisher.best_of(search.minima[:_FINALISTS])
     # The search can miss these, and no result should cost more than they do.
@@ -1245,7 +1244,8 @@ class _Search:
 
     # Exploring.
 
-    def explore(self, effort: float) -> None:
+    def explore(self) -> None:
+        effort = self.options.effort
         allowance = effort * _SEARCH_WORK
         for y in self.hints:
             self._descend(self.working_set.enter(y[self.working_set.members], keep_support=True))
@@ -1259,7 +1259,7 @@ class _Search:
             if self.work < allowance / 2:
                 self._imitate(self.guides.features[0], width)
         self._take_turns(min(_OPENING_WORK, allowance - self.work), math.inf, wide=False)
-        work = min(allowance * self._share_earned(effort), allowance - self.work)
+        work = min(allowance * self._share_earned(), allowance - self.work)
         if work > _OPENING_WORK:
             largest = _MAX_SEARCH_SET if self.problem.is_stored else _MAX_OPERATOR_SET
             self._widen(min(int(math.sqrt(work / _WORK_PER_ENTRY)), largest))
@@ -1280,9 +1280,9 @@ class _Search:
         else:
             self._imitate(self.guides.features[0], _OPENING_WIDTHS[0])
 
-    def _share_earned(self, effort: float) -> float:
+    def _share_earned(self) -> float:
         """Return the second round's share of the work. A raised effort is spent in any case."""
-        least = max(effort - 1, _LEAST_SHARE * (self.problem.N <= _SMALL))
+        least = max(self.options.effort - 1, _LEAST_SHARE * (self.problem.N <= _SMALL))
         most = 1.0 if least else min(len(self.normals) / _CONSTRAINED, 1)
         return min(max(self._spread() / _FULL_SPREAD, least), most)
 
@@ -2266,7 +2266,7 @@ _LAST_DIGIT = 1e-5  # A residual that promises under this share of the cost may 
 _DIRECT = 64  # LAPACK is quicker with this few free dimensions,
 _DIRECT_SHARE = 25  # or if one eigenvector in so many is wanted.
 _BLOCK_STEPS = 48  # Extensions in one iteration.
-_IDLE_ITERATIONS = 3  # After so many with no new best residual, it has stalled.
+_IDLE_ITERATIONS = 3  # A converged run gives up a tighter tol after so many with no progress.
 _SPARE_ROWS = 24  # The basis is cut back when it has 4 rows for each wanted vector and this many.
 _KEPT_ROWS = 8  # It then keeps 2 for each, and this many.
 
@@ -2319,10 +2319,10 @@ def _lowest_components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) 
     """
     problem, count = ellipsoid.problem, len(starts)
     subspace = _Subspace(problem, count)
-    iterations = list(subspace.converge(ellipsoid.normals, options))
+    last = deque(subspace.converge(ellipsoid.normals, options), maxlen=1)
     if subspace.unbounded:
         return []
-    points, stop = iterations[-1] if iterations else (np.empty((3, 0, 0)), _Stop.STALLED)
+    points, stop = last[0] if last else (np.empty((3, 0, 0)), _Stop.STALLED)
     if points.shape[1] < count:
         raise _rank_error(problem, count, points.shape[1])
     largest, logs = abs(problem.cost_of(points[:, 0])), []
@@ -2596,9 +2596,9 @@ class _Subspace:
         if self.unbounded or not len(C):
             return np.empty(0), C[:0]
         self.ridge = share * precision.ridge(self.shift)
-        factor = _cholesky(D + self.shift * C, self.ridge)
-        inverses, vectors = _eigh(C, factor)
-        vectors = vectors @ axes
+        whitened, whiten = _whiten(C, _cholesky(D + self.shift * C, self.ridge))
+        inverses, vectors = np.linalg.eigh(whitened)
+        vectors = vectors.T @ whiten @ axes
         sound = np.flatnonzero(inverses > noise * (vectors @ gram * vectors).sum(axis=1))
         sound = sound[::-1][:count]
         return 1 / inverses[sound] - self.shift, vectors[sound] / np.sqrt(inverses[sound, None])
@@ -3077,9 +3077,8 @@ def _rank_error(problem: _Problem, wanted: int, rank: int) -> ValueError:
 
 def _constrain(problem: _Problem, W: Array) -> _Ellipsoid:
     """Return the admissible set for the rows of W, which are in the caller's units."""
-    nothing = np.empty((3, 0, problem.N))
-    points = problem.multiply(_basis(_unit_rows(W / problem.scale))) if len(W) else nothing
-    return _Ellipsoid(problem, nothing, nothing[0]).narrowed(points)
+    points = problem.multiply(_basis(_unit_rows(W / problem.scale)))
+    return _Ellipsoid(problem, points[:, :0], points[0, :0]).narrowed(points)
 
 
 @dataclass(frozen=True, eq=False)
@@ -3319,11 +3318,11 @@ class _Problem:
     def restrict(self, index: Array, starts: Array | None) -> tuple[_Problem, Array]:
         """Return the problem on some of the points, and any starts there as points."""
         starts = np.empty((0, len(index))) if starts is None else starts
-        whole, C, D = self, self.C.restrict(index), self.D.restrict(index)
+        C, D = self.C.restrict(index), self.D.restrict(index)
 
         def cost(w: Array) -> tuple[float, Array]:
-            assert whole.cost
-            E, G = whole.cost(_embed(w, index, whole.N))
+            assert self.cost
+            E, G = self.cost(_embed(w, index, self.N))
             return E, G[index]
 
         part, points = _scale_problem(C, D, self.be * self.unit, self.cost and cost, starts)
@@ -3588,11 +3587,10 @@ def _cholesky(A: Array, ridge: float = 0.0) -> Array | None:
         return None
 
 
-def _eigh(A: Array, factor: Any) -> tuple[Array, Array]:
-    """Return the eigenvalues of A against factor @ factor.T, and their vectors as rows."""
+def _whiten(A: Array, factor: Any) -> tuple[Array, Array]:
+    """Return A in coordinates where factor @ factor.T is the identity, and their axes as rows."""
     whiten = np.linalg.inv(factor)
-    values, vectors = np.linalg.eigh(whiten @ A @ whiten.T)
-    return values, vectors.T @ whiten
+    return whiten @ A @ whiten.T, whiten
 
 
 def _lengths(rows: Array) -> Array:

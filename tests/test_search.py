@@ -2,7 +2,6 @@
 
 import itertools
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,7 +23,7 @@ from problems import (
     solve,
 )
 
-BEST_KNOWN = json.loads((Path(__file__).parent / "data" / "best_known.json").read_text())
+BEST_KNOWN = json.loads(minima.STORED.read_text())
 
 
 def test_the_default_comes_close_to_the_best_known_costs():

@@ -68,7 +68,7 @@ def is_dask(X: Any) -> bool:
     return hasattr(X, "__dask_graph__") and hasattr(X, "chunks")
 
 
-def read(X: Any, rows: slice | Array = slice(None)) -> Any:
+def read(X: Any, rows: slice | Array) -> Any:
     """Return some rows in float64, in memory. Sparse rows stay sparse."""
     part = X[rows].compute() if is_dask(X) else X[rows]
     part = part.astype(np.float64, copy=False)
@@ -144,15 +144,16 @@ class Expansion(NamedTuple):
         Covariances of plain kernel values square the condition number, and these do not. Where
         that number is small, the plain values are kept, which saves a fifth of a long fit.
         """
-        values, vectors = np.linalg.eigh(self.kernel(self.points, self.points))
+        values, vectors = np.linalg.eigh(self.gram())
         if values.min(initial=np.inf) > WELL_CONDITIONED * values.max(initial=0):
             return self
         clear = values > NULL * values.max(initial=0)
         return self._replace(weights=vectors[:, clear] / np.sqrt(values[clear]))
 
     def gram(self) -> Array:
-        K = self.kernel(self.points, self.points)
-        return K if self.weights is None else np.eye(self.weights.shape[1])
+        if self.weights is None:
+            return self.kernel(self.points, self.points)
+        return np.eye(self.weights.shape[1])
 
 
 def blocks(count: int, views: Sequence[Expansion]) -> Iterator[slice]:

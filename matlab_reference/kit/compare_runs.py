@@ -131,9 +131,10 @@ def default_margin(run: Run) -> float:
         eigenvalue = solve(be=0).elg[-1] if run.cost is errsokm else 0.0
     theirs, slopes = run.cost(np.reshape(run.w, -1), run.D, run.be)
     # Costs that are zero but for rounding have nothing else to be compared with.
-    rounding = 1e-9 * np.abs(np.ravel(run.w)) @ np.abs(np.ravel(slopes))
     if run.cost is errsokm:
         rounding = 1e-9 * errsokm(np.abs(run.w), abs(run.D), 0)[0]
+    else:
+        rounding = 1e-9 * np.abs(np.ravel(run.w)) @ np.abs(np.ravel(slopes))
     scale = max(abs(ours), abs(theirs), abs(eigenvalue), rounding, 1e-300)
     return float(np.nan_to_num((ours - theirs) / scale, nan=np.inf))
 

@@ -89,7 +89,7 @@ def held_out(model, views):
     return time.perf_counter() - started, model.score(*(X[split:] for X in views))
 
 
-def quality(tasks=tasks):
+def quality():
     shortfalls = {}
     for kind, name, views, count, budgets in tasks():
         alpha = {"alpha": 1e-2} if kind is SparseKernelCCA else {}

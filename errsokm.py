@@ -41,6 +41,7 @@ import numba
 import numpy as np
 import scipy.sparse
 from numba.core.caching import FunctionCache
+from numba.extending import register_jitable
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
@@ -432,6 +433,16 @@ def _relative(part: Any, whole: Any, weights: Any) -> float:
 # ---- Kernels ------------------------------------------------------------------------------------
 
 
+# These two fastmath flags let sums vectorise, and still let NaN and Inf through. Nothing calls the
+# C wrapper, and it takes time to compile.
+_JIT_OPTIONS: Any = dict(
+    fastmath={"reassoc", "contract"}, error_model="numpy", no_cfunc_wrapper=True
+)
+
+# For what only kernels need compiled. It saves the wrapper through which Python would call it.
+inner = register_jitable(**_JIT_OPTIONS)
+
+
 class _OptionalCache(FunctionCache):
     """numba's own cache fails the call that it cannot save, as on a full disk."""
 
@@ -453,10 +464,7 @@ def jit(function: Callable[..., Any]) -> Any:
     """
     # A cache entry names its module, so each import name needs its own cache files.
     function.__qualname__ = f"{function.__module__}.{function.__name__}"
-    # These two fastmath flags let sums vectorise, and still let NaN and Inf through.
-    options: Any = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
-    options["no_cfunc_wrapper"] = True  # Nothing calls that wrapper, and it takes time to compile.
-    kernel = numba.njit(**options)(function)
+    kernel = numba.njit(nogil=True, **_JIT_OPTIONS)(function)
     with suppress(RuntimeError, OSError):  # There is no folder to cache in.
         kernel._cache = _OptionalCache(function)
     return kernel

@@ -51,7 +51,7 @@ import itertools
 import math
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -158,7 +158,8 @@ def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fie
     Nit_restart : int, default 0
         "classic" resets its direction after this many iterations. 0 means never.
     reduction : bool, default False
-        Drop for good each weight that falls below ``tol[2]`` in magnitude.
+        Drop for good each weight that falls below ``tol[2]`` in magnitude. With ``be > 0``, "auto"
+        also drops the weights that do not pay for themselves.
     tol : three floats, default (1e-4, 1e-4, 1e-3)
         "classic" stops when w changes by less than ``tol[0]`` and the cost by less than
         ``tol[1]``. Under "auto", values below the default ask for more accuracy in proportion.
@@ -258,40 +259,21 @@ def _report(title: str, log: _Log, options: _Options) -> None:
 
 # ---- 2. Drivers: one component, several, and `reduction` ----------------------------------------
 
-# A later component that undercuts an earlier one by this share of the first one's terms shows a
-# miss worth the time of going back.
-_CLEARLY_CHEAPER = 0.005
-_SECOND_TRIES = 900  # What going back may cost in all, for each unit of effort,
-_SOLVE_PRICE = 5  # where a component solved again costs this, and one for each constraint.
-_HINTS = 3  # It starts from so many of the components that were displaced,
-_SECOND_EFFORT = 0.2  # and with such good starts, it gets this share of the effort.
-_SEARCHED_IN_FULL = 20  # More components than this share the search that so many would get.
 
-
-def _solve(
-    ellipsoid: _Ellipsoid,
-    start: Array,
-    options: _Options,
-    subspace: _Subspace | None = None,
-    hints: Sequence[Array] = (),
-) -> _Log:
-    """Find one component. `start` is a point that need not be admissible.
-
-    For be > 0, `subspace` may hold earlier work, and `hints` more weights to descend from.
-    """
+def _solve(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
+    """Find one component. `start` is a point that need not be admissible."""
     problem, entered = ellipsoid.problem, ellipsoid.enter(start)
     if options.method == "classic":
-        return _minimise_classic(ellipsoid, entered, options)
-    if problem.cost:
-        log = _minimise_quasi_newton(ellipsoid, entered, options)
+        log = _minimise_classic(ellipsoid, entered, options)
     elif problem.be:
-        if _is_sparse(start[0]):
-            hints = [start[0], *hints]
-        log = _minimise_sparse(ellipsoid, entered, hints, subspace or _Subspace(problem), options)
+        log = _minimise_sparse(ellipsoid, entered, start[0], options)
     else:
-        log = _minimise_davidson(ellipsoid, entered, options)
-    if options.reduction:
-        _reduce_and_resolve(ellipsoid, options, log)
+        minimise = _minimise_quasi_newton if problem.cost else _minimise_davidson
+        log = minimise(ellipsoid, entered, options)
+        if options.reduction:
+            _reduce_and_resolve(ellipsoid, options, log)
+    if options.reduction and log.converged and _has_small(log.points[-1], options.tol[2]):
+        log.close(_Stop.SMALL_WEIGHTS, log.optimality)
     return log
 
 
@@ -320,51 +302,14 @@ def _components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) -> list
     is_eigenproblem = built_in and not problem.be and not options.reduction
     if is_eigenproblem and (logs := _lowest_components(ellipsoid, starts, options)):
         return logs
-    options = replace(options, effort=options.effort * min(_SEARCHED_IN_FULL / len(starts), 1))
-    tries = round(_SECOND_TRIES * options.effort) if built_in and problem.be else 0
-    return _in_turn(ellipsoid, starts, options, tries)
-
-
-def _in_turn(ellipsoid: _Ellipsoid, starts: Array, options: _Options, tries: int) -> list[_Log]:
-    """Solve for one component after another, and go back where a later one shows a miss.
-
-    A later component was admissible for all the earlier ones. If it is clearly cheaper than one,
-    that one and those after it are solved again, starting from the components that they had.
-    """
-    problem = ellipsoid.problem
-    subspace, points = _Subspace(problem, len(starts)), problem.multiply(starts / problem.scale)
-    logs: list[_Log] = []
-    found, displaced = points[:, :0], points[0, :0]
-    while len(logs) < len(starts):
-        lesser = replace(options, effort=options.effort * (_SECOND_EFFORT if len(displaced) else 1))
-        within, hints = ellipsoid.narrowed(found), list(displaced[:_HINTS])
+    logs = []
+    for start in problem.multiply(starts / problem.scale).swapaxes(0, 1):
         try:
-            log = _solve(within, points[:, len(logs)], lesser, subspace, hints)
+            logs.append(_solve(ellipsoid, start, options))
         except _NoAdmissiblePoint:
             raise _rank_error(problem, len(starts), len(logs)) from None
-        point = problem.multiply(log.points[-1][None] / problem.scale)
-        displaced, missed = _without_nearest(displaced, point), _first_miss(logs, log, problem)
-        price = (len(logs) - missed) * (len(within.normals) + _SOLVE_PRICE)
-        if log.converged and 0 < price <= tries:
-            displaced, tries = np.vstack([point[0], found[0, missed:], displaced]), tries - price
-            logs, found = logs[:missed], found[:, :missed]
-        else:
-            logs, found = [*logs, log], np.concatenate([found, point], axis=1)
+        ellipsoid = ellipsoid.narrowed(problem.multiply(logs[-1].points[-1][None] / problem.scale))
     return logs
-
-
-def _first_miss(logs: list[_Log], latest: _Log, problem: _Problem) -> int:
-    """Return the place of the first log that the latest clearly undercuts, or one past the end."""
-    if not logs:
-        return 0
-    penalty = problem.be * problem.unit * _penalty(logs[0].points[-1])
-    margin = _CLEARLY_CHEAPER * max(abs(logs[0].costs[-1] - penalty), penalty)
-    return [*(log.costs[-1] > latest.costs[-1] + margin for log in logs), True].index(True)
-
-
-def _without_nearest(rows: Array, point: Array) -> Array:
-    """Leave out the row that is most like the one point in `point`."""
-    return np.delete(rows, np.abs(rows @ point[1, 0]).argmax(), axis=0) if len(rows) else rows
 
 
 def _on_budget(ellipsoid: _Ellipsoid, starts: Array, options: _Options, budget: int) -> list[_Log]:
@@ -422,7 +367,7 @@ _BISECTIONS = 56  # Enough for every bit of a float64.
 def _choose_support(ellipsoid: _Ellipsoid, count: int, budget: int, effort: float) -> Array:
     problem = ellipsoid.problem
     if not problem.knows_diagonals and problem.N > _ALL_DIAGONALS:
-        features = _Subspace(problem, count).guides(ellipsoid.normals).features[:count]
+        features = _Subspace(ellipsoid, count).sketch().points[1]
         index = _shortlist(problem, features, max(_BUDGET_SHORTLIST, 2 * budget), 0.5)
         return index[_choose_support(ellipsoid.restrict(index)[0], count, budget, effort)]
     selector, rng = _Selector(ellipsoid, count, budget), np.random.default_rng(0)
@@ -507,7 +452,7 @@ class _Selector:
         if len(self.firsts) == 1:
             return self.firsts.tolist()
         # In correlation matrices and CCA all points tie, so also begin where eigenvectors peak.
-        features = _Subspace(self.problem).guides(self.ellipsoid.normals).features[:2]
+        features = _Subspace(self.ellipsoid, 2).sketch().points[1]
         heights = np.where(self.alone < math.inf, features**2 / self.diagonals[0], 0)
         return np.unique([self.firsts[0], *heights.argmax(axis=1)]).tolist()
 
@@ -987,7 +932,7 @@ class _InverseModel:
 def _search_kinked(cost: _BlackBox, site: _Site) -> _Ending:
     """Descend roughly from several sparse starts, and then all the way from the best."""
     origin = _first_basis(cost.normals, np.ones(cost.problem.N))
-    starts = [_keep_largest(site.y, _FIRST_SUPPORT)]
+    starts = [_keep_largest(site.y, np.abs(site.y), _FIRST_SUPPORT)]
     if _is_sparse(cost.start.y):
         starts.append(cost.start.y)
     if restarts := round(_RESTARTS * cost.options.effort):
@@ -997,11 +942,6 @@ def _search_kinked(cost: _BlackBox, site: _Site) -> _Ending:
     return _KinkedDescent(cost, origin, best.y).run(cost.goal)
 
 
-def _keep_largest(values: Array, count: int) -> Array:
-    index = _largest(np.abs(values), count)
-    return _embed(values[index], index, len(values))
-
-
 def _sparse_starts(cost: _BlackBox, site: _Site, count: int) -> list[Array]:
     """Return the cheapest single points, and a few of the points where the site's Cy peaks."""
     N = cost.problem.N
@@ -1009,7 +949,7 @@ def _sparse_starts(cost: _BlackBox, site: _Site, count: int) -> list[Array]:
     singles = [_embed(np.copysign(1, site.Cy[j : j + 1]), j[None], N) for j in screened]
     sites = (cost.at(_project(y, cost.normals)) for y in singles)
     order = np.argsort([found.E for found in sites])
-    peaks = [_keep_largest(site.Cy, 2**k) for k in range(count // 3)]
+    peaks = [_keep_largest(site.Cy, np.abs(site.Cy), 2**k) for k in range(count // 3)]
     return [singles[j] for j in order[: count - len(peaks)]] + peaks
 
 
@@ -1122,361 +1062,266 @@ class _DirectModel:
 
 # ---- 5. be > 0: the search among local minima ---------------------------------------------------
 #
-# Takes an admissible start, and any hints to descend from. Returns the best local minimum that it
-# finds, checked on all the points: the lowest, after charges for width and for weights that cancel.
-# The result costs no more than the start or than any admissible single variable. Where the cost has
-# no minimum, it is the best tame point seen.
-#
-# The search runs cheap descents on a working set of points. Four kinds of start take turns: an
-# imitation, with few or many points, of a blend of the lowest eigenvectors; the next cheapest point
-# or pair; an exchange that brings a new point into one of the best minima so far; and an imitation
-# with the next closest pair as ballast, which leads to the wide minima. After an opening round on a
-# small working set, the spread of the minima decides how much more work is done, on a larger one.
-# The best is then polished, and the working set revised until no point outside it wants to enter.
+# The cost has many local minima. This is a multistart local search for one with a low merit: the
+# cost, plus a price for each non-zero and for weights that cancel. Cheap descents run on a working
+# set of points. They start in turn from the most promising pair of points, and from a perturbation
+# of one of the best minima so far. The best minimum is then polished, and the working set revised
+# until no point outside it wants to enter. `reduction` prunes that minimum by backward elimination.
 
 _STATIONARY = 1e-6  # The optimality that counts as converged.
-_ROUGH = 0.03  # The optimality at which trials are ranked. A tighter one finds no lower minima.
-_POLISH = 0.01  # A polish aims this far below its goal, as the check rounds in another way.
+_ROUGH = 0.01  # The optimality at which minima are ranked, and a polish's aim beside its goal.
+
+# Prices, as multiples of be. A long tail of small weights can lower the cost a little and triple
+# the support. Large weights that cancel on close points make such a tail nearly free.
+_NONZERO_PRICE = 0.1  # For each non-zero. A raised effort divides it, to lean to the lowest cost.
+_REDUCED_PRICES = (0.25, 0.45)  # Under `reduction`, without and with W, to stay within "classic".
+_CANCELLATION_PRICE = 10.0  # For each decade beyond the free ratio: more than cancelling can gain.
+_GENERIC_SHARE = 0.1  # This share of a generic vector's cancellation is free, if that is larger,
+_MOST_FREE = 1e8  # up to where y'Cy keeps seven digits.
+_SUSPECT = 30.0  # The search abandons a descent at this multiple of the free cancellation.
 
 # Work is counted in multiply-adds, so that the same input always gives the same output.
-_OPENING_WORK = 1.2e6  # One trial of each kind, on a narrow support.
-_SEARCH_WORK = 1.3e8  # About 35 ms, for each unit of effort, where the minima differ most.
-_FULL_SPREAD = 0.1  # Imitations that end this far above the best, relatively, earn all of that.
-_LEAST_SHARE = 0.2  # A small problem always gets this share, as its whole can then be searched.
-_CONSTRAINED = 3  # A large one gets it only as its constraints, up to so many, multiply the minima.
-_PATIENCE = 100  # Trials in a row, for each unit of effort, after which the search ends
-_PROGRESS = 1e-3  # unless one gains this much, relatively.
-_TRIAL_OVERHEAD = 1.5e5  # What a trial's Python costs.
-
-_FIRST_SET = 96  # Points in the opening's working set, and three more for each constraint.
-_WORK_PER_ENTRY = 160  # A larger set has an entry for this much work: gathering takes a tenth.
+_SEARCH_WORK = 4e7  # About 8 ms, for each unit of effort, where a search has most to gain.
+_FULL_SIZE = 300  # A smaller problem has fewer minima, and gets less in proportion.
+_TRIAL_WORK = 1.5e5  # What the Python around a descent costs.
+_LEAST_GAP = 0.05  # Added to the gap that a search could close, as its lower end is rough.
+_GUIDES = 2  # Ritz vectors. One alone is easily caught by a lone variable.
+_FIRST_SET = 96  # Points in the first working set, and three more for each constraint.
+_WORK_PER_ENTRY = 300  # The second has an entry for this much work, so gathering takes a tenth.
 _MAX_SEARCH_SET = 1536  # Its blocks take 38 MB, and no longer stay in the cache.
-_MAX_OPERATOR_SET = 320  # Each point costs a product with an operator.
-_PEAKED_GUIDES = 3  # The peaks of so many eigenvectors
-_PEAKS_SHARE = 0.3  # make up this share of a working set, and the rest is from all over,
-_SINGLES_SHARE = 0.2  # with this share more of the cheapest single points.
-_RECRUITS = 64  # A revision takes in this many points, and half as many as the support has.
-
-_OPENING_WIDTHS = (16, 48, 4)  # The lowest eigenvector is first imitated with so many points.
-_PENALTY_RULES = 4.0  # But if be * M is this many times its eigenvalue, a pair comes first.
-_ELITE = 12  # How many minima are kept,
-_PARENT_ODDS = 0.4  # and the chance that an exchange takes each, if it passed over the better ones.
-_SAME_MINIMUM = 1e-4  # Minima this close in cost, relatively, count as one.
-_FINALISTS = 3  # The best so many go on to a wider set, and are polished until one converges.
-_CORRECTION = 0.4  # The l1 norm that a typical point needs to meet one constraint, roughly.
-_JUMPS = (1.0, -1.0, 0.4, -0.4, 1e6)  # Weights that an exchange tries, as multiples of |w|_2,
+_PEAKS_SHARE = 0.4  # Of a working set: the Ritz vector's peaks, and as many cheap single points.
+_RECRUITS = 64  # A revision takes in this many points, and as many as the support has.
+_FINALISTS = 4  # So many minima are kept, to perturb and to fall back on.
+_CORRECTION = 0.6  # The l1 norm that a typical point needs to meet one constraint, roughly.
+_JUMPS = (0.6, -0.6, 1e6)  # Weights that a perturbation tries, as multiples of |w|_2,
 _LEAST_JUMP = 0.15  # and the least that it accepts. A smaller one would descend straight back.
-_JITTER = 0.01  # A polish starts this far off, as Newton's method would rest on a symmetric saddle.
-
-# A long tail of small weights can lower the cost a little and triple the support. So minima are
-# ranked with this times be for each non-zero. A raised effort divides it, to get the lowest cost.
-_WIDTH_CHARGE = 0.01
-
-# How far weights may cancel free of charge: see `_TAME`, in section 6.
-_BOLDEST = 3.0  # The effort multiplies it, up to this. CCA's lowest minima can need that much.
-_GENERIC_SHARE = 0.1  # This share of a generic vector's is free too, if that is larger,
-_MOST_TAME = 1e8  # up to where y'Cy keeps seven digits.
-_LEAST_ROOM = 200.0  # Where noise stops descents early, the free magnitude is this far below.
-_IMITATION_RIDGE = 3e-3  # Imitations pay this times be for a tame magnitude.
+_PRUNED_SHARE = 0.1  # Of the weights, in each round of `reduction`.
 
 
-def _minimise_sparse(
-    ellipsoid: _Ellipsoid,
-    start: Array,
-    hints: Sequence[Array],
-    subspace: _Subspace,
-    options: _Options,
-) -> _Log:
-    problem, guides = ellipsoid.problem, subspace.guides(ellipsoid.normals)
+def _minimise_sparse(ellipsoid: _Ellipsoid, start: Array, given: Array, options: _Options) -> _Log:
+    """`start` is admissible. `given` is the caller's, and is descended from if it is sparse."""
+    problem = ellipsoid.problem
     if not problem.is_distinct.all():
         change = problem.on_distinct(start[0]) - start[0]  # Its product reads only a few rows.
         start = start + problem.multiply(change[None])[:, 0]
         start /= np.sqrt(start[0] @ start[1])
-    search = _Search(ellipsoid, guides, hints, options)
+    search = _Search(ellipsoid, given, options)
     search.explore()
-    polisher = _Polisher(ellipsoid, search.working_set, options)
-    outcome = polisher.best_of(search.minima[:_FINALISTS])
-    # The search can miss these, and no result should cost more than they do.
-    for rival in search.rivals():
-        if not outcome or problem.undercuts(rival, outcome.points[-1]):
-            outcome = polisher.polish(rival[0])
-    if not outcome or problem.undercuts(start, outcome.points[-1]):
-        outcome = polisher.polish(start[0], problem.magnitude(start[0]))
-    progress, (points, stop, optimality) = _Progress(problem, start, options), outcome
-    for point in points:
-        progress.offer(point, final=point is points[-1])
-    if progress.best is not points[-1]:  # The check was of a point that is not returned.
-        stop = _Stop.STALLED if stop is _Stop.STATIONARY else stop
-        optimality = _check(ellipsoid, progress.best, np.sign(progress.best[0]))[1]
-    problem.require_digits(progress.best)
-    progress.log.close(_Stop.UNBOUNDED if guides.unbounded else stop, optimality)
+    finalists = [search.working_set.embed(minimum.iterate.y) for minimum in search.minima]
+    outcome = _first_sound(map(search.polish, finalists or [start[0]]))
+    ritz = search.guide.points[:, 0]  # With a small be, this may be better than any sparse point.
+    is_trusted = problem.magnitude(ritz[0]) < _SUSPECT * search.free
+    if is_trusted and search.merit_of(ritz) < search.merit_of(outcome.point):
+        outcome = _first_sound(iter([search.polish(ritz[0]), outcome]))
+    for rival in [*search.best_single(), start]:  # No result may cost more than these do.
+        if problem.undercuts(rival, outcome.point):
+            outcome = search.polish(rival[0])
+    if options.reduction and outcome.stop is not _Stop.TOO_WIDE:
+        outcome = _first_sound(map(search.prune, [outcome.point[0], *finalists[1:]]))
+    problem.require_digits(outcome.point)
+    progress = _Progress(problem, start, options)
+    progress.accept(outcome.point)
+    stop = _Stop.UNBOUNDED if search.guide.unbounded else outcome.stop
+    progress.log.close(stop, outcome.optimality, reduced=options.reduction)
     return progress.log
 
 
-@dataclass(eq=False)
-class _Trial:
-    """Where a descent on a working set ended."""
-
-    iterate: _Iterate
-    stop: _Stop
-    merit: float  # The cost, plus the charges, and a handicap if it ran away.
-    exchanges: Iterator[tuple[int, float]] | None = None  # Points to bring in, and their weights.
-
-
-class _Search:
-    """The minima found so far, and the working set that they are on."""
-
-    def __init__(
-        self, ellipsoid: _Ellipsoid, guides: _Guides, hints: Sequence[Array], options: _Options
-    ) -> None:
-        self.ellipsoid, self.guides, self.options = ellipsoid, guides, options
-        self.problem, self.normals = ellipsoid.problem, ellipsoid.normals
-        starts = (_as_start(self.problem, y) for y in hints)
-        self.hints = [y for y in starts if 0 < np.count_nonzero(y) <= _MAX_SUPPORT]
-        self.leverages = (self.normals**2).sum(axis=0)
-        c, d = self.problem.diagonals
-        self.single_costs = np.where(c > self.problem.precision.entries, d / c, math.inf)
-        self.rng = np.random.default_rng(0)
-        self.minima: list[_Trial] = []  # The best first.
-        self.imitations: list[float] = []  # The merits that they reached.
-        self.work, self.idle = 0.0, 0
-        self.working_set = self._first_set()
-
-    # Exploring.
-
-    def explore(self) -> None:
-        effort = self.options.effort
-        allowance = effort * _SEARCH_WORK
-        for y in self.hints:
-            self._descend(self.working_set.enter(y[self.working_set.members], keep_support=True))
-        if effort or not self.minima:
-            self._first_descent()
-        # With many constraints, one descent can be all that the effort pays for.
-        if self.work >= allowance / 2:
-            return
-        self._widen(0)
-        for width in _OPENING_WIDTHS[1:]:
-            if self.work < allowance / 2:
-                self._imitate(self.guides.features[0], width)
-        self._take_turns(min(_OPENING_WORK, allowance - self.work), math.inf, wide=False)
-        work = min(allowance * self._share_earned(), allowance - self.work)
-        if work > _OPENING_WORK:
-            largest = _MAX_SEARCH_SET if self.problem.is_stored else _MAX_OPERATOR_SET
-            self._widen(min(int(math.sqrt(work / _WORK_PER_ENTRY)), largest))
-            self._take_turns(min(work, allowance - self.work), effort * _PATIENCE, wide=True)
-
-    def rivals(self) -> list[Array]:
-        """Return the dense eigenvector, if it is tame, and the best admissible single variable."""
-        costs = np.where(self.leverages < _DEPENDENT**2, self.single_costs, math.inf)
-        single = _embed(np.ones(1), np.array([costs.argmin()]), self.problem.N)
-        singles = [self.problem.on_ellipsoid(single)] if costs.min() < math.inf else []
-        dense = self.guides.points[:, 0]
-        is_tame = self.problem.magnitude(dense[0]) < self.working_set.blocks.tame
-        return [dense] * bool(is_tame) + singles
-
-    def _first_descent(self) -> None:
-        if self.problem.be * len(self.normals) > _PENALTY_RULES * abs(self.guides.values[0]):
-            self._descend(self.working_set.enter(next(self._pairs()[0])))
-        else:
-            self._imitate(self.guides.features[0], _OPENING_WIDTHS[0])
-
-    def _share_earned(self) -> float:
-        """Return the second round's share of the work. A raised effort is spent in any case."""
-        least = max(self.options.effort - 1, _LEAST_SHARE * (self.problem.N <= _SMALL))
-        most = 1.0 if least else min(len(self.normals) / _CONSTRAINED, 1)
-        return min(max(self._spread() / _FULL_SPREAD, least), most)
-
-    def _take_turns(self, work: float, patience: float, wide: bool) -> None:
-        """Share the work among the kinds of start, or stop after `patience` idle trials."""
-        cheap, close = self._pairs()
-        moves = [
-            self._imitate_a_blend,
-            lambda: self._descend(self.working_set.enter(next(cheap))),
-            self._exchange,
-        ]
-        if wide:  # Those minima are slow to polish.
-            moves.append(lambda: self._add_ballast(next(close)))
-        spent, self.idle = [0.0] * len(moves), 0
-        while sum(spent) < work and self.idle < patience:
-            turn, before = spent.index(min(spent)), self.work
-            moves[turn]()
-            spent[turn] += self.work - before + _TRIAL_OVERHEAD
-
-    def _spread(self) -> float:
-        """How far above the best minimum a typical imitation ends, relatively."""
-        if not self.minima or not self.imitations:
-            return math.inf
-        return max(float(np.median(self.imitations)) - self.minima[0].merit, 0) / self._scale()
-
-    def _scale(self) -> float:
-        return max(abs(self.minima[0].merit), abs(self.guides.values[0]), self.problem.be)
-
-    def _descend(self, iterate: _Iterate) -> float:
-        """Descend roughly, keep the minimum if it is new and among the best, and give its merit."""
-        trial, work = self.working_set.descend(iterate, _ROUGH, self.options.Nit_inner)
-        charge = _WIDTH_CHARGE * self.problem.be / max(self.options.effort, 1)
-        trial.merit += charge * np.count_nonzero(iterate.y)
-        self.work, self.idle, merit = self.work + work, self.idle + 1, trial.merit
-        if merit < (self.minima[-1].merit if len(self.minima) == _ELITE else math.inf):
-            same = _SAME_MINIMUM * self._scale() if self.minima else 0.0
-            if not self.minima or merit < self.minima[0].merit - _PROGRESS * self._scale():
-                self.idle = 0
-            if all(abs(merit - known.merit) > same for known in self.minima):
-                self.minima = sorted([*self.minima, trial], key=lambda t: t.merit)[:_ELITE]
-        return merit
-
-    # The kinds of start.
-
-    def _imitation(self, feature: Array, width: int) -> Array:
-        members = self.working_set.members
-        self.work += _TRIAL_OVERHEAD + width * (width + 2 * len(self.normals)) * len(members)
-        return self.working_set.imitation(feature[members], self.guides.values[0], width)
-
-    def _imitate(self, feature: Array, width: int) -> None:
-        y = self._imitation(feature, width)
-        self.imitations.append(self._descend(self.working_set.enter(y)))
-
-    def _imitate_a_blend(self) -> None:
-        """An eigenvector's share falls as its eigenvalue nears the cost to beat."""
-        values, features = self.guides.values, self.guides.features
-        room = max(self.minima[0].merit - values[0] if self.minima else 0.0, self.problem.be)
-        shares = self.rng.standard_normal(len(values)) / (1 + 2 * (values - values[0]) / room)
-        width = int(2 * (max(_OPENING_WIDTHS) / 2) ** self.rng.random())
-        self._imitate(shares @ features / norm(shares), width)
-
-    def _pairs(self) -> tuple[Iterator[Array], Iterator[Array]]:
-        normals = self._correction_scale() * self.normals
-        return self.working_set.pairs(normals, self.guides.values[0])
-
-    def _add_ballast(self, pair: Array) -> None:
-        """Large weights that nearly cancel on a close pair make a long tail of small ones cheap."""
-        y = self._imitation(self.guides.features[0], _OPENING_WIDTHS[0])
-        scale = self.working_set.blocks.scale
-        self._descend(self.working_set.enter(y + np.abs(y) @ scale / 2 * pair / scale))
-
-    def _correction_scale(self) -> float:
-        """The factor from a point's part in the normals to the l1 norm that makes up for it."""
-        return _CORRECTION * math.sqrt(self.problem.N)
-
-    def _exchange(self) -> None:
-        if not self.minima:
-            return
-        parent = self.minima[min(self.rng.geometric(_PARENT_ODDS), len(self.minima)) - 1]
-        if parent.exchanges is None:
-            parent.exchanges = self.working_set.exchanges(parent.iterate)
-            stops = len(self.normals) + len(_JUMPS)
-            self.work += 2 * _TRIAL_OVERHEAD + 3 * stops**2 * len(parent.iterate.y)
-        point, weight = next(parent.exchanges)
-        iterate = _Iterate(*(part.copy() for part in parent.iterate))
-        iterate.y[point] = weight
-        self._descend(iterate)
-
-    # Working sets.
-
-    def _candidates(self, size: int) -> Array:
-        """Mark about `size` points that could serve a new minimum."""
-        problem = self.problem
-        corrections = self._correction_scale() * np.sqrt(self.leverages)
-        estimates = np.maximum(self.single_costs, self.guides.values[0])
-        estimates += problem.be * _corrected(1.0, corrections, len(self.normals))
-        wanted = np.zeros(problem.N, bool)
-        wanted[_largest(-estimates, int(_SINGLES_SHARE * size))] = True
-        features = self.guides.features[:_PEAKED_GUIDES]
-        wanted[_shortlist(problem, features, size, _PEAKS_SHARE)] = True
-        return wanted
-
-    def _first_set(self) -> _WorkingSet:
-        problem, origin = self.problem, _first_basis(self.normals, self.problem.is_distinct)
-        wanted = np.any([self._candidates(_FIRST_SET + 3 * len(self.normals)), *self.hints], axis=0)
-        members = _needed(problem, origin, wanted).nonzero()[0]
-        blocks, hints = problem.blocks(members, members), [y[members] for y in self.hints]
-        tame = _tame_magnitude(blocks[0], self.normals[:, members], hints)
-        tame = max(tame, _TAME * min(self.options.effort, _BOLDEST))
-        return _WorkingSet(problem, origin, members, blocks, tame)
-
-    def _widen(self, size: int) -> None:
-        """Add the best minimum's steepest points and `size` candidates, and descend again."""
-        old, N = self.working_set, self.problem.N
-        if len(old.members) == N or not self.minima:
-            return
-        y, signs = (_embed(part, old.members, N) for part in self.minima[0].iterate[:2])
-        excesses = _check(self.ellipsoid, self.problem.on_ellipsoid(y), signs)[0]
-        wanted = _recruit(signs != 0, excesses)
-        wanted[old.members] = True
-        if size:
-            wanted |= self._candidates(size)
-        self.working_set = old.revised(wanted)
-        minima, self.minima = self.minima[:_FINALISTS], []
-        for trial in minima:  # The old points come first in the new set.
-            y = _embed(trial.iterate.y, slice(len(old.members)), len(self.working_set.members))
-            self._descend(self.working_set.enter(y))
-
-
 class _Outcome(NamedTuple):
-    """Where a polish ended, and the points that it passed."""
+    """A checked point."""
 
-    points: list[Array]
+    point: Array
     stop: _Stop
     optimality: float
 
 
-class _Polisher:
-    """Takes rough minima on a working set to checked minima on all the points."""
+def _first_sound(outcomes: Iterator[_Outcome]) -> _Outcome:
+    """Return the first outcome that another start could not mend, or else the very first."""
+    failures = []
+    for outcome in outcomes:
+        if outcome.stop not in (_Stop.RUNAWAY, _Stop.STALLED, _Stop.SMALL_WEIGHTS):
+            return outcome
+        failures.append(outcome)
+    return failures[0]
 
-    def __init__(self, ellipsoid: _Ellipsoid, working_set: _WorkingSet, options: _Options) -> None:
-        self.ellipsoid, self.problem = ellipsoid, ellipsoid.problem
-        self.working_set, self.options = working_set, options
 
-    def best_of(self, minima: list[_Trial]) -> _Outcome | None:
-        """Polish them in turn, until one neither runs away nor stalls."""
-        outcomes: list[_Outcome] = []
-        for trial in minima:
-            y = _embed(trial.iterate.y, self.working_set.members, self.problem.N)
-            outcomes.append(self.polish(y))
-            if outcomes[-1].stop not in (_Stop.RUNAWAY, _Stop.STALLED):
-                break
-        return min(outcomes, key=lambda o: self._merit(o.points[-1], o.stop), default=None)
+class _Minimum(NamedTuple):
+    """Where a rough descent on the working set ended."""
 
-    def polish(self, y: Array, magnitude: float = 0.0) -> _Outcome:
-        """Descend from y, and revise the working set until no point outside it wants to enter.
+    merit: float
+    iterate: _Iterate
+    perturbations: Iterator[_Iterate]
 
-        Weights do not count as running away while they are within twice the `magnitude`.
-        """
+
+class _Search:
+    """The best minima so far, and the working set that they are on."""
+
+    def __init__(self, ellipsoid: _Ellipsoid, given: Array, options: _Options) -> None:
+        self.ellipsoid, self.options = ellipsoid, options
+        self.problem = problem = ellipsoid.problem
+        self.guide = _Subspace(ellipsoid, _GUIDES).sketch()
+        c, d = problem.diagonals
+        self.single_costs = np.where(c > problem.precision.entries, d / c, math.inf)
+        self.corrections = _CORRECTION * math.sqrt(problem.N) * ellipsoid.normals
+        self.minima: list[_Minimum] = []  # The best first.
+        self.work, self.price = 0.0, _NONZERO_PRICE / max(options.effort, 1)
+        given = _as_start(problem, given) * _is_sparse(given)
+        self.starts = [given] if 0 < np.count_nonzero(given) <= _MAX_SUPPORT else []
+        heights = np.where(self.single_costs < math.inf, self.guide.points[1] ** 2 / c, 0)
+        self.starts += [_unit(j, problem.N) for j in (heights * problem.is_distinct).argmax(axis=1)]
+        self.starts = self.starts if options.effort else self.starts[:1]
+        wanted = self._candidates(_FIRST_SET + 3 * len(ellipsoid.normals))
+        self.working_set = _WorkingSet.first(ellipsoid, np.any([wanted, *self.starts], axis=0))
+        self.free = self._free_cancellation()
+        self.limit = min(_RUNAWAY * self.free, problem.precision.largest_magnitude)
+
+    def merit(self, cost: float, count: Any, cancellation: float, price: float) -> float:
+        """The one measure by which minima are ranked, for a `price` on each of `count` weights."""
+        decades = math.log10(max(cancellation / self.free, 1.0))
+        return cost + self.problem.be * (price * count + _CANCELLATION_PRICE * decades)
+
+    def merit_of(self, point: Array) -> float:
+        problem, y = self.problem, point[0]
+        return self.merit(
+            problem.cost_of(point), np.count_nonzero(y), problem.magnitude(y), self.price
+        )
+
+    def explore(self) -> None:
+        """Descend from the starts, and then spend what the effort allows on a larger set."""
+        problem, effort, lowest = self.problem, self.options.effort, self.guide.values[0]
+        self._try_all(self.starts)
+        # No merit is below the lowest eigenvalue, so the gap to it is the most that can be gained.
+        merit = self.minima[0].merit if self.minima else math.inf
+        gap = min(1, _LEAST_GAP + (merit - lowest) / max(abs(merit), abs(lowest)))
+        allowance = _SEARCH_WORK * min(problem.N / _FULL_SIZE, 1) * max(effort * gap, effort - 1)
+        if self.work < allowance:
+            largest = _MAX_SEARCH_SET if problem.is_stored else 0  # A row costs a whole product.
+            self._widen(min(int(math.sqrt(allowance / _WORK_PER_ENTRY)), largest))
+        pairs = self.working_set.pairs(self.corrections, lowest, self.free)
+        rng = np.random.default_rng(0)
+        while self.work < allowance:
+            self._try(next(pairs))
+            if self.minima and self.work < allowance:  # Each has half the chance of the one before.
+                parent = self.minima[min(rng.geometric(0.5), len(self.minima)) - 1]
+                self._try(next(parent.perturbations))
+
+    def best_single(self) -> list[Array]:
+        """Return the cheapest single variable that is admissible, if any is."""
+        costs = np.where(_lengths(self.ellipsoid.normals.T) < _DEPENDENT, self.single_costs, np.inf)
+        single = _unit(costs.argmin(), self.problem.N)
+        return [self.problem.on_ellipsoid(single)] if costs.min() < math.inf else []
+
+    def polish(self, start: Array) -> _Outcome:
+        """Descend, and revise the working set until no point outside it wants to enter."""
         problem, goal, steps = self.problem, self.options.goal(_STATIONARY), self.options.Nit_inner
-        y, working_set, points, failures = _as_start(problem, y), self.working_set, [], 0
-        if np.count_nonzero(y) > _MAX_SUPPORT:
-            point = problem.on_ellipsoid(y)
-            return _Outcome([point], _Stop.TOO_WIDE, _check(self.ellipsoid, point, np.sign(y))[1])
-        if np.count_nonzero(y[working_set.members]) < np.count_nonzero(y):
-            working_set = working_set.revised(y != 0)
-        y = y * (1 + _JITTER / max(math.sqrt(y @ y), 1) * base.generic_vectors(1, problem.N)[0])
+        y, working_set, stalled = _as_start(problem, start), self.working_set, False
+        limit = max(self.limit, 2 * problem.magnitude(start))
+        # Newton's method would rest on a symmetric saddle, so begin a little to one side.
+        y *= 1 + _ROUGH / max(math.sqrt(y @ y), 1) * np.sin(np.arange(problem.N))
+        wanted, stop = y != 0, _Stop.ITERATION_LIMIT
         for _ in range(self.options.Nit):
-            members, iterate = working_set.members, working_set.enter(y[working_set.members])
-            trial, _ = working_set.descend(iterate, _POLISH * goal, steps, magnitude)
-            _remove_perturbation(trial.iterate)
-            y, signs = (_embed(part, members, problem.N) for part in trial.iterate[:2])
-            points.append(problem.on_ellipsoid(y))
-            excesses, optimality = _check(self.ellipsoid, points[-1], signs)
-            excesses[members] = np.minimum(excesses[members], 0)
-            if trial.stop is _Stop.RUNAWAY:
-                return _Outcome(points, _Stop.RUNAWAY, optimality)
+            if np.count_nonzero(y) > _MAX_SUPPORT:
+                stop = _Stop.TOO_WIDE
+                break
+            working_set = working_set.covering(wanted)
+            iterate = working_set.enter(y[working_set.members])
+            end = working_set.descend(iterate, _ROUGH * goal, steps, limit)
+            if end.stop is _Stop.RUNAWAY:
+                y, stop = start, end.stop
+                break
+            _remove_perturbation(iterate)
+            y, signs = working_set.embed(iterate.y), working_set.embed(iterate.signs)
+            point = problem.on_ellipsoid(y)
+            excesses, optimality = _check(self.ellipsoid, point, signs)
+            excesses[working_set.members] = np.minimum(excesses[working_set.members], 0)
             if excesses.max() > goal:
-                if np.count_nonzero(y) > _MAX_SUPPORT:
-                    return _Outcome(points, _Stop.TOO_WIDE, optimality)
-                working_set = working_set.revised(_recruit(signs != 0, excesses))
-            elif optimality <= _STATIONARY and trial.stop is not _Stop.ITERATION_LIMIT:
-                return _Outcome(points, _Stop.STATIONARY, optimality)
-            elif trial.stop is not _Stop.ITERATION_LIMIT and (failures := failures + 1) > 1:
-                # The first failure may come from removing the perturbation.
-                return _Outcome(points, _Stop.STALLED, optimality)
-        return _Outcome(points, _Stop.ITERATION_LIMIT, optimality)
+                wanted = _recruit(signs != 0, excesses)
+            elif end.stop is not _Stop.ITERATION_LIMIT:
+                if optimality <= _STATIONARY or stalled:
+                    stop = _Stop.STATIONARY if optimality <= _STATIONARY else _Stop.STALLED
+                    return _Outcome(point, stop, optimality)
+                stalled = True  # The first failure may come from removing the perturbation.
+        point = problem.on_ellipsoid(y)
+        return _Outcome(point, stop, _check(self.ellipsoid, point, np.sign(y))[1])
 
-    def _merit(self, point: Array, stop: _Stop) -> float:
-        y, blocks, cost = point[0], self.working_set.blocks, self.problem.cost_of(point)
-        merit = _merit(blocks, cost, magnitude := self.problem.magnitude(y))
-        if stop in (_Stop.RUNAWAY, _Stop.STALLED):
-            merit += _handicap(blocks, cost, magnitude, np.count_nonzero(y))
-        return merit
+    def prune(self, y: Array) -> _Outcome:
+        """Drop the least useful weights in rounds, descend on the rest, and return the best."""
+        problem, options, working_set = self.problem, self.options, self.working_set.revised(y != 0)
+        goal, limit = _ROUGH * options.goal(_STATIONARY), max(self.limit, 2 * problem.magnitude(y))
+        price = _REDUCED_PRICES[len(self.corrections) > 0]
+        y, rounds, count = y[working_set.members], [], problem.N + 1
+        while y.any():
+            iterate = working_set.enter(y)
+            end = working_set.descend(iterate, goal, options.Nit_inner, limit, admit=False)
+            _remove_perturbation(iterate)
+            if np.count_nonzero(y) >= count:  # The constraints need all that are left.
+                break
+            count = int(np.count_nonzero(y))
+            has_small = _has_small(y * working_set.blocks.scale, options.tol[2])
+            rounds.append(
+                (has_small, self.merit(end.cost, count, end.cancellation, price), count, iterate)
+            )
+            saliencies = working_set.saliencies(iterate, self.guide.values[0])
+            y = _keep_largest(y, saliencies, int((1 - _PRUNED_SHARE) * count))
+        has_small, _, _, iterate = min(rounds)
+        point = problem.on_ellipsoid(working_set.embed(iterate.y))
+        excesses = _check(self.ellipsoid, point, working_set.embed(iterate.signs))[0]
+        optimality = excesses[point[0] != 0].max(initial=0)
+        stop = _Stop.STATIONARY if optimality <= _STATIONARY else _Stop.STALLED
+        return _Outcome(point, _Stop.SMALL_WEIGHTS if has_small else stop, optimality)
+
+    def _try(self, iterate: _Iterate) -> None:
+        """Descend roughly, and keep the minimum if it is new and among the best."""
+        limit = min(_SUSPECT * self.free, self.limit)
+        end = self.working_set.descend(iterate, _ROUGH, self.options.Nit_inner, limit)
+        # A descent that found no minimum pays the most that the penalty could be.
+        price = self.price + (end.stop in (_Stop.RUNAWAY, _Stop.STALLED))
+        merit = self.merit(end.cost, np.count_nonzero(iterate.y), end.cancellation, price)
+        self.work += end.work + _TRIAL_WORK
+        same = _ROUGH**2 * max(abs(merit), self.problem.be)  # What a rough descent leaves.
+        if merit < math.inf and all(abs(merit - known.merit) > same for known in self.minima):
+            self.minima.append(
+                _Minimum(merit, iterate, self.working_set.perturbations(iterate, self.free))
+            )
+            self.minima = sorted(self.minima, key=lambda minimum: minimum.merit)[:_FINALISTS]
+
+    def _try_all(self, starts: list[Array]) -> None:
+        for y in starts:
+            self._try(self.working_set.enter(y[self.working_set.members]))
+
+    def _candidates(self, size: int) -> Array:
+        """Mark about `size` points that could serve a new minimum."""
+        problem, wanted = self.problem, np.zeros(self.problem.N, bool)
+        penalties = _corrected(1.0, _lengths(self.corrections.T), len(self.corrections))
+        estimates = np.maximum(self.single_costs, self.guide.values[0]) + problem.be * penalties
+        wanted[_largest(-estimates, int(_PEAKS_SHARE * size))] = True
+        wanted[_shortlist(problem, self.guide.points[1], size, _PEAKS_SHARE)] = True
+        return wanted
+
+    def _widen(self, size: int) -> None:
+        """Add the best minimum's steepest points and `size` candidates, and descend again."""
+        old = self.working_set
+        if len(old.members) == self.problem.N or not self.minima:
+            return
+        y, signs = map(old.embed, self.minima[0].iterate[:2])
+        excesses = _check(self.ellipsoid, self.problem.on_ellipsoid(y), signs)[0]
+        wanted = _recruit(signs != 0, excesses) | self._candidates(max(size, _FIRST_SET))
+        wanted[old.members] = True
+        self.working_set, minima, self.minima = old.revised(wanted), self.minima, []
+        self._try_all([old.embed(minimum.iterate.y) for minimum in minima])
+
+    def _free_cancellation(self) -> float:
+        """Allow for the starts, and for a generic admissible vector clear of C's main direction.
+
+        The latter's ratio is huge for data far from the origin, where useful weights must cancel.
+        """
+        C, members = self.working_set.blocks.C, self.working_set.members
+        normals = _basis(self.ellipsoid.normals[:, members])
+        y = _project(base.generic_vectors(1, len(C))[0], normals)
+        y = _project(y, _basis(_unit_rows((C @ y)[None]), normals))
+        vectors = y, *(start[members] for start in self.starts)
+        generic, *others = (C.diagonal() @ y**2 / max(y @ C @ y, _TINY) for y in vectors)
+        free = min(max(_TAME, _GENERIC_SHARE * generic, *others), _MOST_FREE)
+        return min(free, max(self.problem.precision.largest_magnitude / _TAME, _TAME))
 
 
 def _check(ellipsoid: _Ellipsoid, point: Array, signs: Array) -> tuple[Array, float]:
@@ -1494,7 +1339,7 @@ def _as_start(problem: _Problem, y: Array) -> Array:
 
 def _recruit(wanted: Array, excesses: Array) -> Array:
     """Mark, beside the support, the points with the steepest slopes."""
-    count, index = _RECRUITS + int(wanted.sum()) // 2, np.arange(len(wanted))
+    count, index = _RECRUITS + int(wanted.sum()), np.arange(len(wanted))
     if np.count_nonzero(excesses[~wanted] > _DEPENDENT - 1) < count:
         # Banded matrices show no slope beyond the support's edge, so guess by index.
         support = wanted.nonzero()[0]
@@ -1504,139 +1349,118 @@ def _recruit(wanted: Array, excesses: Array) -> Array:
     return wanted
 
 
-def _tame_magnitude(C: Array, normals: Array, hints: list[Array]) -> float:
-    """Allow for the hints, and for a generic admissible vector that is clear of C's main direction.
+class _Descent(NamedTuple):
+    """How a descent ended, and the work that it took."""
 
-    The latter's magnitude is huge for data far from the origin, where useful weights must cancel.
-    """
-    y = _project(base.generic_vectors(1, len(C))[0], normals := _basis(normals))
-    y = _project(y, _basis(_unit_rows((C @ y)[None]), normals))
-    generic, *others = (C.diagonal() @ y**2 / max(y @ C @ y, _TINY) for y in (y, *hints))
-    return min(max(_TAME, _GENERIC_SHARE * generic, *others), _MOST_TAME)
-
-
-def _needed(problem: _Problem, origin: _Basis, wanted: Array) -> Array:
-    """Mark the distinct points that stand for the wanted ones, and those of the first basis."""
-    marked = np.zeros(problem.N, bool)
-    marked[problem.originals[wanted]] = marked[origin.basis] = True
-    return marked & problem.is_distinct
+    stop: _Stop
+    cost: float
+    cancellation: float
+    work: float
 
 
 class _WorkingSet:
     """The problem on a subset of the points, held dense."""
 
-    def __init__(
-        self, problem: _Problem, origin: _Basis, members: Array, blocks: Array, tame: float
-    ) -> None:
-        precision, scale = problem.precision, problem.scale[members]
-        limit = min(_RUNAWAY * tame, precision.largest_magnitude)
-        tame = min(tame, max(limit / _LEAST_ROOM, _LEAST_ROOM))
-        self.problem, self.whole_origin, self.members = problem, origin, members
+    def __init__(self, problem: _Problem, whole: _Basis, members: Array, blocks: Array) -> None:
+        self.problem, self.whole, self.members = problem, whole, members
         self.blocks = _Blocks(
-            blocks[0], blocks[1], scale, problem.be, tame, limit, precision.products
+            blocks[0], blocks[1], problem.scale[members], problem.be, problem.precision.products
         )
-        order = np.argsort(members)
-        basis = order[np.searchsorted(members, origin.basis, sorter=order)]
-        self.origin = _Basis(basis, origin.tableau.take(members, axis=1))
+        # The basis comes first, and stays there in every revision.
+        self.origin = _Basis(np.arange(len(whole.basis)), whole.tableau.take(members, axis=1))
+
+    @staticmethod
+    def first(ellipsoid: _Ellipsoid, wanted: Array) -> _WorkingSet:
+        problem = ellipsoid.problem
+        whole = _first_basis(ellipsoid.normals, problem.is_distinct)
+        blocks = problem.blocks(whole.basis, whole.basis)
+        return _WorkingSet(problem, whole, whole.basis, blocks).revised(wanted)
 
     def revised(self, wanted: Array) -> _WorkingSet:
         """Return the set for the marked points. Those held already come first, and are not read."""
-        problem, marked = self.problem, _needed(self.problem, self.whole_origin, wanted)
+        problem, marked = self.problem, self.problem.on_distinct(wanted) > 0
+        marked[self.whole.basis] = True
         held = marked[self.members].nonzero()[0]
         marked[self.members] = False
         members = np.append(self.members[held], marked.nonzero()[0])
         old = [A.take(held, axis=0).take(held, axis=1) for A in (self.blocks.C, self.blocks.D)]
         blocks = _bordered(old, problem.blocks(members[len(held) :], members))
-        return _WorkingSet(problem, self.whole_origin, members, blocks, self.blocks.tame)
+        return _WorkingSet(problem, self.whole, members, blocks)
 
-    def enter(self, y: Array, keep_support: bool = False) -> _Iterate:
-        return _enter(self.origin, y, keep_support)
+    def covering(self, wanted: Array) -> _WorkingSet:
+        return self if wanted[self.members].sum() == wanted.sum() else self.revised(wanted)
+
+    def embed(self, values: Array) -> Array:
+        return _embed(values, self.members, self.problem.N)
+
+    def enter(self, y: Array) -> _Iterate:
+        return _enter(self.origin, y)
 
     def descend(
-        self, iterate: _Iterate, goal: float, steps: int, magnitude: float = 0.0
-    ) -> tuple[_Trial, float]:
-        """Move the iterate in place. Also return the work. `magnitude` raises the limit to it."""
-        blocks, total = self.blocks, 0.0
-        if 2 * magnitude > blocks.limit:
-            blocks = blocks._replace(limit=2 * magnitude)
+        self, iterate: _Iterate, goal: float, steps: int, limit: float, admit: bool = True
+    ) -> _Descent:
+        """Move the iterate in place. Unless it may `admit` points, its support can only shrink."""
+        total = 0.0
         while True:
             potrf = _POTRF if np.count_nonzero(iterate.y) > _BLOCKED else _POTF2
-            stop, merit, taken, work = _newton_descent(blocks, iterate, goal, steps, potrf)
+            stop, cost, ratio, taken, work = _newton_descent(
+                self.blocks, iterate, goal, steps, limit, admit, potrf
+            )
             steps, total = steps - taken, total + work
             if stop != _Stop.ITERATION_LIMIT or not steps:
-                return _Trial(iterate, _Stop(stop), merit), total
+                return _Descent(_Stop(stop), cost, ratio, total)
 
-    def imitation(self, feature: Array, lowest: float, width: int) -> Array:
-        """Return weights on `width` points, and the basis, whose Cy is like the feature.
+    def saliencies(self, iterate: _Iterate, lowest: float) -> Array:
+        """Estimate what w'Dw would lose without each weight, once the others made up for it."""
+        support = iterate.y.nonzero()[0]
+        y, C, D = iterate.y[support], *(A[support][:, support] for A in self.blocks[:2])
+        held = _unit_rows(np.vstack([iterate.tableau[:, support], C @ y]))
+        hessian = D - min(lowest, y @ D @ y) * C + _STATIONARY**2 * np.eye(len(y))
+        hessian += held.T @ held * np.abs(hessian).max() / _STATIONARY  # A quadratic penalty.
+        saliencies = y**2 / np.abs(np.linalg.inv(hessian).diagonal())
+        saliencies[np.abs(y).argmax()] = math.inf
+        return _embed(saliencies, support, len(iterate.y))
 
-        They solve ``metric @ y = feature`` greedily. In the metric ``D - lowest * C``, distance
-        from the lowest eigenvector is the rise in cost. A spring along the feature makes it
-        definite. It is taken on the edges, so that every y is admissible.
-        """
-        C, D, (basis, T) = self.blocks.C, self.blocks.D, self.origin
-        feature = feature - feature[basis] @ T
-        rows = D[basis] - lowest * C[basis]
-        rows -= rows[:, basis] @ T / 2
-        spring = math.sqrt(abs(lowest) + self.blocks.be) * feature
-        left, right = np.vstack([T, rows, -spring]), np.vstack([rows, T, spring])
-        ridge = _IMITATION_RIDGE * self.blocks.be / self.blocks.tame
-        diagonal = D.diagonal() - lowest * C.diagonal() - (left * right).sum(axis=0) + ridge
-        diagonal[basis] = 0
-        y = np.zeros(len(C))
-        _pursue(self.blocks, lowest, left, right, diagonal, feature, width, y)
-        return y
+    def pairs(self, corrections: Array, lowest: float, free: float) -> Iterator[_Iterate]:
+        """Yield, without end, each point with its best partner, the cheapest pair first."""
+        size, corrections = len(self.members), corrections[:, self.members]
+        partners, signs, costs = np.arange(size), np.zeros(size), np.empty(size)
+        gram = corrections.T @ corrections
+        _find_partners(self.blocks, gram, len(corrections), lowest, free, partners, signs, costs)
+        for first in itertools.cycle(np.argsort(costs)):
+            y = np.zeros(size)
+            y[partners[first]], y[first] = signs[first], 1.0
+            yield self.enter(y)
 
-    def pairs(self, normals: Array, lowest: float) -> tuple[Iterator[Array], Iterator[Array]]:
-        """Yield, without end, the cheapest points and pairs, and the pairs that cancel best.
-
-        `normals` are scaled to give the l1 norm of the weights that restore the constraints.
-        """
-        size, normals = len(self.members), normals[:, self.members]
-        cheap, close = (
-            _Partners(np.arange(size), np.zeros(size), np.full(size, math.inf)) for _ in range(2)
-        )
-        alone = np.empty(size)
-        _find_partners(self.blocks, normals.T @ normals, len(normals), lowest, alone, cheap, close)
-
-        def ranked(partners: _Partners) -> Iterator[Array]:
-            for first in itertools.cycle(np.argsort(partners.costs)):
-                y = np.zeros(size)
-                y[partners.points[first]], y[first] = partners.signs[first], 1.0
-                yield y
-
-        singles = ranked(_Partners(np.arange(size), np.zeros(size), alone))
-        alternating = itertools.chain.from_iterable(zip(ranked(cheap), singles, strict=True))
-        return alternating, ranked(close)
-
-    def exchanges(self, iterate: _Iterate) -> Iterator[tuple[int, float]]:
-        """Yield the points to bring in, each with a weight, in order of the cost right after."""
-        y, _, basis, T = iterate
-        support, forms = y.nonzero()[0], []
+    def perturbations(self, iterate: _Iterate, free: float) -> Iterator[_Iterate]:
+        """Yield, without end, the iterate with one more large weight, the cheapest first."""
+        (y, _, basis, T), scale = iterate, self.blocks.scale
+        support, w = y.nonzero()[0], y * scale
+        # A row for each kind of jump: a set length, or as far as a large basic weight's zero.
+        rows = np.argsort(-np.abs(w[basis]))[:_FINALISTS]
+        t = np.vstack([np.outer(_JUMPS, norm(w) / scale), y[basis[rows], None] / T[rows]])
+        forms = []
         for A in (self.blocks.C, self.blocks.D):
             Ay = y[support] @ A[support]
             squares = A.diagonal() + (T * (A[basis][:, basis] @ T - 2 * A[basis])).sum(axis=0)
-            forms.append(_EdgeForms(y @ Ay, Ay - Ay[basis] @ T, squares))
-        costs, weights = np.full(len(y), math.inf), np.zeros(len(y))
-        _scan_edges(self.blocks, iterate, *forms, costs, weights)
-        costs[support] = math.inf
-        order = np.argsort(costs)
-        return itertools.cycle(zip(order, weights[order], strict=True))
+            forms.append(y @ Ay + t * (2 * (Ay - Ay[basis] @ T) + t * squares))
+        basic = np.abs(w[basis, None] - t[:, None] * (T * scale[basis, None]))
+        w[basis], new = 0, np.abs(t * scale)
+        l1, l2 = np.abs(w).sum() + new + basic.sum(axis=1), w @ w + new**2 + (basic**2).sum(axis=1)
+        costs = forms[1] / forms[0] + self.blocks.be * l1**2 / l2
+        costs[~((forms[0] * free > t * t) & (new > _LEAST_JUMP * norm(y * scale)) & (y == 0))] = (
+            np.inf
+        )
+        for point in itertools.cycle(np.argsort(costs.min(axis=0))):
+            moved = _Iterate(*(part.copy() for part in iterate))
+            moved.y[point] = t[costs[:, point].argmin(), point]
+            yield moved
 
 
+@base.inner
 def _corrected(count: float, correction: Any, M: int) -> Any:
     """The penalty of `count` unit weights, and M small ones with the l1 norm `correction`."""
-    return (count + correction) ** 2 / (count + correction**2 / max(M, 1))
-
-
-_corrected_compiled = base.jit(_corrected)  # For one point, where the other takes arrays.
-
-
-class _Partners(NamedTuple):
-    """For each point, its best partner so far, that partner's weight, and the pair's cost."""
-
-    points: Array
-    signs: Array
-    costs: Array
+    return (count + correction) ** 2 / (count + correction**2 / (M + (M == 0)))
 
 
 @base.jit
@@ -1645,120 +1469,30 @@ def _find_partners(
     gram: Array,
     M: int,
     lowest: float,
-    alone: Array,
-    cheap: _Partners,
-    close: _Partners,
+    free: float,
+    partners: Array,
+    signs: Array,
+    costs: Array,
 ) -> None:
-    """Estimate each point's cost alone, and find its cheapest and its closest earlier partner.
+    """Fill in each point's cheapest earlier partner, and its weight, which is 0 if none helps.
 
     `gram` gives the squared l1 norm of the weights that restore the M constraints. They also
     bring w'Dw up to the `lowest` admissible eigenvalue, at least.
     """
     C, D, be = blocks.C, blocks.D, blocks.be
-    c, d = np.empty(len(C)), np.empty(len(C))
+    c, d, g, trials = np.empty(len(C)), np.empty(len(C)), np.empty(len(C)), np.empty(len(C))
     for i in range(len(C)):
-        c[i], d[i] = C[i, i], D[i, i]
-        cost = max(d[i] / c[i], lowest) + be * _corrected_compiled(1.0, math.sqrt(gram[i, i]), M)
-        alone[i] = cost if c[i] * blocks.limit > 1 else math.inf
-        for j in range(i):
-            for sign in (1.0, -1.0):
+        c[i], d[i], g[i] = C[i, i], D[i, i], gram[i, i]
+        costs[i] = max(d[i] / c[i], lowest) + be * _corrected(1.0, math.sqrt(g[i]), M)
+        for sign in (1.0, -1.0):
+            for j in range(i):  # Free of branches, so that it vectorises.
                 square = c[i] + c[j] + 2 * sign * C[i, j]
-                if not square * blocks.tame > c[i] + c[j]:
-                    continue
-                if square < close.costs[i]:
-                    close.points[i], close.signs[i], close.costs[i] = j, sign, square
                 cost = max((d[i] + d[j] + 2 * sign * D[i, j]) / square, lowest)
-                if cost + 2 * be < cheap.costs[i]:
-                    correction = math.sqrt(abs(gram[i, i] + gram[j, j] + 2 * sign * gram[i, j]))
-                    cost += be * _corrected_compiled(2.0, correction, M)
-                    if cost < cheap.costs[i]:
-                        cheap.points[i], cheap.signs[i], cheap.costs[i] = j, sign, cost
-
-
-@base.jit
-def _pursue(
-    blocks: _Blocks,
-    lowest: float,
-    left: Array,
-    right: Array,
-    diagonal: Array,
-    residual: Array,
-    width: int,
-    y: Array,
-) -> None:
-    """Solve ``(D - lowest * C - left' right) y = residual`` greedily, on up to `width` points.
-
-    It is a Cholesky factorisation that pivots on the largest gain. It spends its `diagonal`,
-    which may hold a ridge, and the residual.
-    """
-    columns, picks, count = np.empty((width, len(y))), np.empty(width, np.intp), 0
-    for k in range(width):
-        pick, gain = 0, 0.0
-        for j in range(len(y)):
-            if diagonal[j] > blocks.rounding and residual[j] ** 2 > gain * diagonal[j]:
-                pick, gain = j, residual[j] ** 2 / diagonal[j]
-        if not gain:
-            break
-        root, column = math.sqrt(diagonal[pick]), columns[k]
-        for j in range(len(y)):
-            column[j] = blocks.D[pick, j] - lowest * blocks.C[pick, j]
-        for row in range(len(left) + k):
-            weight = left[row, pick] if row < len(left) else columns[row - len(left), pick]
-            _add(column, -weight, right[row] if row < len(left) else columns[row - len(left)])
-        picks[k], y[pick], count = pick, residual[pick] / root, k + 1
-        for j in range(len(y)):
-            column[j] /= root
-            residual[j] -= y[pick] * column[j]
-            diagonal[j] -= column[j] ** 2
-        column[pick], diagonal[pick] = root, 0.0
-    for k in range(count - 1, -1, -1):
-        for later in range(k + 1, count):
-            y[picks[k]] -= columns[k, picks[later]] * y[picks[later]]
-        y[picks[k]] /= columns[k, picks[k]]
-
-
-class _EdgeForms(NamedTuple):
-    """A quadratic form at y + t z_j is ``value + 2 t slopes[j] + t^2 squares[j]``."""
-
-    value: float
-    slopes: Array
-    squares: Array
-
-
-@base.jit
-def _scan_edges(
-    blocks: _Blocks, iterate: _Iterate, C: _EdgeForms, D: _EdgeForms, costs: Array, weights: Array
-) -> None:
-    """Lower `costs` to the best on each edge: where a basic weight is zero, or after a jump."""
-    y, _, basis, tableau = iterate
-    scale, size, M = blocks.scale, len(y), len(basis)
-    trials, l1, l2 = np.empty(size), np.empty(size), np.empty(size)
-    rest_l1 = rest_l2 = 0.0
-    for j in range(size):
-        rest_l1, rest_l2 = rest_l1 + abs(scale[j] * y[j]), rest_l2 + (scale[j] * y[j]) ** 2
-    length = math.sqrt(rest_l2)
-    for i in basis:
-        rest_l1, rest_l2 = rest_l1 - abs(scale[i] * y[i]), rest_l2 - (scale[i] * y[i]) ** 2
-    for stop in range(M + len(_JUMPS)):
-        reach = y[basis[stop]] if stop < M else _JUMPS[stop - M] * length
-        rates = tableau[stop] if stop < M else scale
-        for j in range(size):
-            trials[j] = reach / rates[j]
-            l1[j] = rest_l1 + abs(scale[j] * trials[j])
-            l2[j] = rest_l2 + (scale[j] * trials[j]) ** 2
-        for row in range(M):
-            weight, unit = y[basis[row]], scale[basis[row]]
-            for j in range(size):
-                w = unit * (weight - trials[j] * tableau[row, j])
-                l1[j], l2[j] = l1[j] + abs(w), l2[j] + w * w
-        for j in range(size):
-            t = trials[j]
-            square = C.value + t * (2 * C.slopes[j] + t * C.squares[j])
-            cost = (D.value + t * (2 * D.slopes[j] + t * D.squares[j])) / square
-            cost += blocks.be * l1[j] ** 2 / l2[j]
-            is_tame = square * blocks.tame > t * t
-            if cost < costs[j] and is_tame and abs(scale[j] * t) > _LEAST_JUMP * length:
-                costs[j], weights[j] = cost, t
+                cost += be * _corrected(2.0, math.sqrt(abs(g[i] + g[j] + 2 * sign * gram[i, j])), M)
+                trials[j] = cost if square * free > c[i] + c[j] else math.inf
+            for j in range(i):
+                if trials[j] < costs[i]:
+                    partners[i], signs[i], costs[i] = j, sign, trials[j]
 
 
 # ---- 6. be > 0: the active-set Newton descent ---------------------------------------------------
@@ -1791,10 +1525,8 @@ _WALK_WORK = 2e9  # For the same reason, a walk ends after this much.
 
 # Large weights that cancel on close points lower the penalty without making w sparse. They show
 # in the magnitude, sum(C_ii y_i^2), which is near y'Cy = 1 if nothing cancels.
-_TAME = 1000.0  # A magnitude that is free of charge: opposite weights of about 20.
-_CHARGE = 10.0  # Each decade above it ranks as this many times be: more than cancelling can gain.
-_RUNAWAY = 2000.0  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
-_SUSPECT = 30.0  # On the way there, a cost counts as doubled from this multiple on.
+_TAME = 100.0  # A ratio that is free of charge: opposite weights of about 10.
+_RUNAWAY = 2e4  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
 
 # LAPACK's Cholesky factorisations. Kernels take one as an argument, or numba could not cache them.
 _POTF2, _POTRF = (
@@ -1814,8 +1546,6 @@ class _Blocks(NamedTuple):
     D: Array
     scale: Array
     be: float
-    tame: float  # The largest magnitude that is free of charge,
-    limit: float  # and the largest that is allowed.
     rounding: float  # In a product.
 
 
@@ -1860,19 +1590,17 @@ def _first_basis(normals: Array, eligible: Array) -> _Basis:
     return _Basis(basis, tableau)
 
 
-def _enter(origin: _Basis, y: Array, keep_support: bool = False) -> _Iterate:
-    """Make an iterate of y. A descent will set its basic weights to meet the constraints.
-
-    With `keep_support`, the basis is taken from y's own points as far as they go.
-    """
+def _enter(origin: _Basis, y: Array) -> _Iterate:
+    """Make an iterate of y. A descent will set its basic weights to meet the constraints."""
     basis, tableau = origin.basis.copy(), origin.tableau.copy()
-    largest = np.abs(y).argmax()  # That weight is kept, so it must not be basic.
-    for row in (basis == largest).nonzero()[0]:
-        _pivot_among(tableau, basis, row, np.delete(np.arange(len(y)), largest), _LEAST_PIVOT)
-    if keep_support:
-        support = np.setdiff1d(y.nonzero()[0], largest)
-        for row in (y[basis] == 0).nonzero()[0]:
-            _pivot_among(tableau, basis, row, support, 1 / _WORST_TABLEAU)
+    if len(basis):
+        largest = np.abs(y).argmax()  # That weight is kept, so it must not be basic.
+        for row in (basis == largest).nonzero()[0]:
+            _pivot_among(tableau, basis, row, np.arange(len(y)) != largest, _LEAST_PIVOT)
+        others = (y != 0) & (np.arange(len(y)) != largest)
+        if others.sum() >= len(basis):  # The support may be able to meet the constraints itself.
+            for row in (y[basis] == 0).nonzero()[0]:
+                _pivot_among(tableau, basis, row, others, 1 / _WORST_TABLEAU)
     return _Iterate(y, np.empty(len(y)), basis, tableau)
 
 
@@ -1889,60 +1617,47 @@ def _remove_perturbation(iterate: _Iterate) -> None:
 
 
 def _pivot_among(tableau: Array, basis: Array, row: int, points: Array, least: float) -> None:
-    sizes = np.abs(tableau[row, points])
-    if sizes.max(initial=0) > least:
-        _pivot(tableau, basis, row, points[sizes.argmax()])
-
-
-@base.jit
-def _merit(blocks: _Blocks, cost: float, magnitude: float) -> float:
-    """Return the cost, plus the charge for large weights that cancel."""
-    return cost + _CHARGE * blocks.be * math.log10(max(magnitude / blocks.tame, 1.0))
-
-
-@base.jit
-def _handicap(blocks: _Blocks, cost: float, magnitude: float, count: int) -> float:
-    """Return what is added to the merit of a point on the way to no minimum.
-
-    It is the most that the penalty could be, and a distrust that grows with the magnitude.
-    """
-    return blocks.be * count + abs(cost) * magnitude / (_SUSPECT * blocks.tame)
+    sizes = np.abs(tableau[row]) * points
+    if sizes.max() > least:
+        _pivot(tableau, basis, row, sizes.argmax())
 
 
 @base.jit
 def _newton_descent(
-    blocks: _Blocks, iterate: _Iterate, goal: float, steps: int, potrf: Any
-) -> tuple[int, float, int, float]:
-    """Return why it stopped, the merit, and the steps and work that it took."""
+    blocks: _Blocks,
+    iterate: _Iterate,
+    goal: float,
+    steps: int,
+    limit: float,
+    admit: bool,
+    potrf: Any,
+) -> tuple[int, float, float, int, float]:
+    """Return why it stopped, the cost and magnitude there, and the steps and work that it took."""
     y, size, M = iterate.y, len(iterate.y), len(iterate.basis)
-    Cy, Dy, gradient, best_y = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
-    order, best = np.empty(size, np.intp), math.inf
+    Cy, Dy, gradient, last_y = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
+    order, cost, magnitude = np.empty(size, np.intp), math.inf, math.inf
     taken, idle, work, shift = 0, 0, 0.0, 0.0
     _restore_basic_weights(iterate)
     for j in range(size):
-        iterate.signs[j], best_y[j] = np.sign(y[j]), y[j]
+        iterate.signs[j], last_y[j] = np.sign(y[j]), y[j]
     while True:
         count = _settle_active_set(iterate, order)
         terms = _normalise(blocks, y, order[:count], Cy, Dy)
-        if not (0 < terms.magnitude < blocks.limit and -terms.quadratic < _RUNAWAY * blocks.tame):
+        if not (0 < terms.magnitude < limit and -terms.quadratic < _RUNAWAY * limit):
             for j in range(size):
-                y[j], iterate.signs[j] = best_y[j], np.sign(best_y[j])
-            return _Stop.RUNAWAY.value, best, taken, work
-        cost = terms.quadratic + blocks.be * terms.l1**2 / terms.l2
-        merit = _merit(blocks, cost, terms.magnitude)
-        handicapped = merit + _handicap(blocks, cost, terms.magnitude, count)
-        if handicapped < best:
-            best = handicapped
-            for j in range(size):
-                best_y[j] = y[j]
+                y[j], iterate.signs[j] = last_y[j], np.sign(last_y[j])
+            return _Stop.RUNAWAY.value, cost, magnitude, taken, work
+        cost, magnitude = terms.quadratic + blocks.be * terms.l1**2 / terms.l2, terms.magnitude
+        for j in range(size):
+            last_y[j] = y[j]
         if idle > _IDLE_STEPS + 3 * M:
-            return _Stop.STALLED.value, handicapped, taken, work
+            return _Stop.STALLED.value, cost, magnitude, taken, work
         if taken == steps or work > _PAUSE_WORK:
-            return _Stop.ITERATION_LIMIT.value, merit, taken, work
+            return _Stop.ITERATION_LIMIT.value, cost, magnitude, taken, work
         _reduce_gradient(blocks, iterate, order[:count], terms, gradient)
-        active = order[: _admit(blocks, iterate, order, count, terms, gradient, goal)]
+        active = order[: _admit(blocks, iterate, order, count, terms, gradient, goal, admit)]
         if not len(active):
-            return _Stop.STATIONARY.value, merit, taken, work
+            return _Stop.STATIONARY.value, cost, magnitude, taken, work
         model = _newton_model(blocks, iterate, active, terms)
         free = len(model.normal)
         factor, step = np.empty((free, free)), np.empty(len(active))
@@ -2015,7 +1730,7 @@ def _settle_active_set(iterate: _Iterate, order: Array) -> int:
     return count
 
 
-@base.jit
+@base.inner
 def _normalise(blocks: _Blocks, y: Array, active: Array, Cy: Array, Dy: Array) -> _Terms:
     """Scale y on to the ellipsoid, and fill in its products."""
     for j in range(len(y)):
@@ -2035,7 +1750,7 @@ def _normalise(blocks: _Blocks, y: Array, active: Array, Cy: Array, Dy: Array) -
     return _Terms(Cy, Dy, quadratic, l1, l2, magnitude)
 
 
-@base.jit
+@base.inner
 def _reduce_gradient(
     blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms, gradient: Array
 ) -> None:
@@ -2058,7 +1773,7 @@ def _reduce_gradient(
         _add(gradient, -gradient[basis[row]], tableau[row])
 
 
-@base.jit
+@base.inner
 def _admit(
     blocks: _Blocks,
     iterate: _Iterate,
@@ -2067,6 +1782,7 @@ def _admit(
     terms: _Terms,
     gradient: Array,
     goal: float,
+    admit: bool,
 ) -> int:
     """Give signs to the zero weights with the steepest edges, and list them after the `count`.
 
@@ -2081,7 +1797,7 @@ def _admit(
         residual = max(residual, (abs(gradient[i]) - noise) / (threshold * scale[i]))
     # A point enters only if its slope is steeper than those that the active set has left.
     bar, gains, end = threshold * (1 + max(goal, residual)), np.empty(len(y)), count
-    for j in range(len(y)):
+    for j in range(len(y) * admit):
         if abs(gradient[j]) > bar * scale[j] + noise and signs[j] == 0:
             length = scale[j] ** 2
             for row in range(M):
@@ -2103,7 +1819,7 @@ def _admit(
     return size
 
 
-@base.jit
+@base.inner
 def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms) -> _Model:
     """The model is exact for steps with y'C step = 0, and has positive curvature along y."""
     scale, be, quadratic, ratio = blocks.scale, blocks.be, terms.quadratic, terms.l1 / terms.l2
@@ -2209,7 +1925,7 @@ def _walk(
     return most
 
 
-@base.jit
+@base.inner
 def _search_line(
     blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms, step: Array
 ) -> float:
@@ -2270,15 +1986,9 @@ _IDLE_ITERATIONS = 3  # A converged run gives up a tighter tol after so many wit
 _SPARE_ROWS = 24  # The basis is cut back when it has 4 rows for each wanted vector and this many.
 _KEPT_ROWS = 8  # It then keeps 2 for each, and this many.
 
-_GUIDES = 6  # Rough eigenvectors for the search to blend,
-_GUIDE_BLOCK = 8  # and the most that are improved at once, for the components to come.
-_GUIDE_STEPS = 16  # The most extensions that they get.
-_SMALL = 1024  # Up to this size, products are cheap beside the search. Then guides are factorised
-_GUIDE_ERRORS = (0.05, 0.3)  # if need be, and held to the first of these errors, not the second.
-_SAMPLE = 40  # Points in the sample that gives the first guides. It takes one more
-_POINTS_PER_SAMPLE = 100  # for each so many of the problem's,
-_SAMPLE_PER_GUIDE = 6  # and this many for each wanted vector,
-_MAX_SAMPLE = 256  # up to this many beyond the constraints.
+_GUIDE_STEPS = 16  # The most extensions that a sketch gets.
+_GUIDE_ERROR = 0.3  # The relative residual at which it stops.
+_SAMPLE = 16  # Points in the sample that gives the first sketch, and two for each vector involved.
 _SAMPLE_PEAKS = 0.25  # The share of them that is taken where a generic product with D peaks.
 
 # The rate of convergence is measured over this many steps. The first is for a D that looks definite
@@ -2296,9 +2006,9 @@ _STEP_WORK = (1e6, 100)  # The multiply-adds of a sparse step: fixed, and for ea
 
 
 def _minimise_davidson(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
-    problem, subspace = ellipsoid.problem, _Subspace(ellipsoid.problem)
+    problem, subspace = ellipsoid.problem, _Subspace(ellipsoid, 1)
     progress, stop = _Progress(problem, start, options), _Stop.UNBOUNDED
-    for points, stop in subspace.converge(ellipsoid.normals, options):
+    for points, stop in subspace.converge(options):
         point, final = points[:, 0], stop is not _Stop.ITERATION_LIMIT
         # A start that is as low is an answer too, even if the eigenvalue is repeated.
         if final and progress.best is start and not problem.undercuts(point, start):
@@ -2318,8 +2028,8 @@ def _lowest_components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) 
     Return none if the cost is unbounded.
     """
     problem, count = ellipsoid.problem, len(starts)
-    subspace = _Subspace(problem, count)
-    last = deque(subspace.converge(ellipsoid.normals, options), maxlen=1)
+    subspace = _Subspace(ellipsoid, count)
+    last = deque(subspace.converge(options), maxlen=1)
     if subspace.unbounded:
         return []
     points, stop = last[0] if last else (np.empty((3, 0, 0)), _Stop.STALLED)
@@ -2344,63 +2054,56 @@ def _close_davidson(log: _Log, stop: _Stop, error: float) -> None:
     log.close(stop, error)
 
 
-class _Guides(NamedTuple):
+class _Sketch(NamedTuple):
     """Rough eigenvalues, lowest first, and their vectors as points."""
 
     values: Array
     points: Array
     unbounded: bool
 
-    @property
-    def features(self) -> Array:
-        return self.points[1]
-
 
 class _Subspace:
-    """A search space for the `wanted` lowest eigenvectors, with its products."""
+    """A search space for the `wanted` lowest admissible eigenvectors, with its products."""
 
-    def __init__(self, problem: _Problem, wanted: int = 1) -> None:
-        self.problem, self.wanted, self.normals = problem, wanted, np.empty((0, problem.N))
-        self.store = self.basis = np.empty((3, 0, problem.N))  # The basis heads the store.
+    def __init__(self, ellipsoid: _Ellipsoid, wanted: int) -> None:
+        self.problem, self.normals, self.wanted = ellipsoid.problem, ellipsoid.normals, wanted
+        self.store = self.basis = np.empty((3, 0, self.problem.N))  # The basis heads the store.
         self.projected = np.empty((3, 0, 0))  # The diagonal of C, then C and D, in the basis.
         self.previous = self.latest = np.empty((0, 0))  # The weights of recent Ritz vectors.
         self.shift, self.ridge, self.unbounded = _LEAST_SHIFT, 0.0, False
-        self.factoriser = _Factoriser(problem)
-        self.factor: _Solver | None = None
-        self.solve: _Solver | None = None  # The same, within the constraints.
+        self.factoriser = _Factoriser(self.problem)
+        self.solve: _Solver | None = None  # The preconditioner.
         self.errors: list[float] = []  # Of the slowest vector, since the last factorisation.
 
-    def guides(self, normals: Array) -> _Guides:
+    def sketch(self) -> _Sketch:
         """Approximate the lowest eigenvectors, well enough to tell which points matter."""
-        problem, self.wanted = self.problem, min(self.wanted, _GUIDE_BLOCK)
-        self._constrain(normals)
-        if self.basis.shape[1] < _GUIDES:
-            size = _SAMPLE + problem.N // _POINTS_PER_SAMPLE + _SAMPLE_PER_GUIDE * self.wanted
-            self._seed(min(size, _MAX_SAMPLE) + 2 * len(normals), self.wanted + _GUIDES)
-        small = problem.N <= _SMALL
+        problem = self.problem
+        self._seed(
+            _SAMPLE + math.isqrt(problem.N) // 2 + 2 * (self.wanted + len(self.normals)),
+            self.wanted,
+        )
         for _ in range(_GUIDE_STEPS):
-            values, points = self._ritz(max(self.wanted, _GUIDES))
+            values, points = self._ritz(self.wanted)
             if not len(values):
-                y = _project(problem.probe[0], normals)
-                point = problem.on_ellipsoid(y)
-                return _Guides(np.array([point[0] @ point[2]]), point[:, None], self.unbounded)
-            residuals = self._residuals(points[:, : self.wanted])[0]
-            scale = max(problem.be, min(abs(values[0]), problem.typical_cost - values[0]))
-            goal = _GUIDE_ERRORS[not small] * scale
+                point = problem.on_ellipsoid(_project(problem.probe[0], self.normals))
+                return _Sketch(np.array([point[0] @ point[2]]), point[:, None], self.unbounded)
+            residuals = _project(points[2] - values[:, None] * points[1], self.normals)
+            goal = _GUIDE_ERROR * max(
+                problem.be, min(abs(values[0]), problem.typical_cost - values[0])
+            )
             distance = norm(residuals[0]) / norm(points[1, 0])
             if distance <= goal:
                 break
-            if (small or self.factoriser.is_sparse) and self._is_slow(distance / goal, values[0]):
+            if self.factoriser.is_sparse and self._is_slow(distance / goal, values[0]):
                 self._factorise(values[0], distance)
-            if not self._expand(residuals, points[:, : self.wanted], values[0]):
+            if not self._expand(residuals, points, values[0]):
                 break
-        return _Guides(values[:_GUIDES], points[:, :_GUIDES], False)
+        return _Sketch(values, points, False)
 
-    def converge(self, normals: Array, options: _Options) -> Iterator[tuple[Array, _Stop]]:
+    def converge(self, options: _Options) -> Iterator[tuple[Array, _Stop]]:
         """After each iteration yield the eigenvectors, and why the run would stop there."""
         problem, goal = self.problem, options.goal(_EIGENVECTOR)
-        self._constrain(normals)
-        free = problem.N - len(normals)
+        free = problem.N - len(self.normals)
         many = _DIRECT_SHARE * self.wanted >= free and self.factoriser.fits_densely
         self._seed(problem.N if free <= _DIRECT or many else 0, self.wanted)
         record, idle = math.inf, 0
@@ -2476,12 +2179,6 @@ class _Subspace:
             rounding += precision.product_noise(self.shift) * length_Y
         return residuals, length / (terms + rounding / _EIGENVECTOR)
 
-    def _constrain(self, normals: Array) -> None:
-        self.normals, self.errors, self.shift = normals, [], _LEAST_SHIFT
-        self.solve = self.factor and _within(self.factor, normals)
-        if self.basis.size:
-            self._combine(_complement(normals @ self.basis[0].T))
-
     def _seed(self, size: int, count: int) -> None:
         """Add `count` eigenvectors of a sample of `size` points, or else generic vectors.
 
@@ -2497,7 +2194,7 @@ class _Subspace:
             else:
                 vectors = self._lowest(stack, count)[1]
             rows = _embed(_basis(_unit_rows(vectors)), index, problem.N)
-            self._append(_basis(rows, self.basis[0]) if self.basis.size else rows)
+            self._append(rows)
             if size >= problem.N:
                 return
         if not self.basis.size and not self.unbounded:
@@ -2521,7 +2218,7 @@ class _Subspace:
         for sigma in value - distance * _SIGMA_GROWTH ** np.arange(_SIGMA_TRIALS):
             ridge = self.problem.precision.ridge(max(self.shift, abs(sigma)))
             if solve := self.factoriser.solver(sigma, ridge):
-                self.factor, self.solve = solve, _within(solve, self.normals)
+                self.solve = _within(solve, self.normals)
                 return
 
     def _expand(self, residuals: Array, points: Array, value: float) -> bool:
@@ -2857,7 +2554,7 @@ def _conjugate(
     return math.sqrt(square)
 
 
-@base.jit
+@base.inner
 def _project_in_place(v: Array, rows: Array) -> None:
     for _ in range(2):  # A vector close to the span of the rows cancels in the first round.
         for row in range(len(rows)):
@@ -2893,7 +2590,7 @@ def _along_compiled(curve: Any, angle: float) -> Any:
     return along
 
 
-@base.jit
+@base.inner
 def _along_ellipse(ellipse: _Ellipse, angle: float) -> tuple[float, float]:
     (point, tangent, be), cos, sin = ellipse, math.cos(angle), math.sin(angle)
     l1 = l2 = quadratic = slope_l1 = half_slope_l2 = half_slope = 0.0
@@ -2987,6 +2684,7 @@ class _Stop(enum.IntEnum):
     RUNAWAY = enum.auto()
     UNBOUNDED = enum.auto()
     TOO_WIDE = enum.auto()
+    SMALL_WEIGHTS = enum.auto()
 
 
 _CONVERGED = {_Stop.STATIONARY, _Stop.SMALL_CHANGES, _Stop.ZERO_GRADIENT}
@@ -3006,6 +2704,10 @@ _MESSAGES = {
     ),
     _Stop.TOO_WIDE: (
         f"Not converged: over {_MAX_SUPPORT} weights are not zero. Raise be, or use be = 0"
+    ),
+    _Stop.SMALL_WEIGHTS: (
+        "Not converged: weights below tol[2] are left, as dropping them leaves no admissible "
+        "point. Lower tol[2]"
     ),
 }
 
@@ -3042,9 +2744,13 @@ class _Progress:
 
     def offer(self, point: Array, final: bool) -> None:
         """Log a point if it is better, or if it is final and as good."""
+        problem, best = self.problem, self.best
+        if not problem.undercuts(best, point) if final else problem.undercuts(point, best):
+            self.accept(point)
+
+    def accept(self, point: Array) -> None:
         problem, y, start, best = self.problem, point[0], self.start[0], self.best
-        accepted = not problem.undercuts(best, point) if final else problem.undercuts(point, best)
-        if not accepted or point is best:
+        if point is best:
             return
         # The cost is even: take the side that the start is on, so that -w gives minus the answer.
         side = y @ self.start[1]
@@ -3554,6 +3260,10 @@ def _is_sparse(w: Array) -> bool:
     return 2 * int(np.count_nonzero(w)) <= len(w)
 
 
+def _has_small(w: Array, threshold: float) -> bool:
+    return bool((np.abs(w[w != 0]) < threshold).any())
+
+
 def _penalty(w: Array) -> float:
     return np.abs(w).sum() ** 2 / (w @ w)
 
@@ -3642,6 +3352,15 @@ def _embed(values: Array, index: Array | slice, N: int) -> Array:
     full = np.zeros((*values.shape[:-1], N))
     full[..., index] = values
     return full
+
+
+def _unit(index: Any, N: int) -> Array:
+    return np.eye(1, N, index)[0]
+
+
+def _keep_largest(values: Array, sizes: Array, count: int) -> Array:
+    index = np.argsort(-sizes)[:count]
+    return _embed(values[index], index, len(values))
 
 
 def _largest(values: Array, count: int) -> Array:

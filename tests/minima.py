@@ -1,7 +1,8 @@
-"""Problems with many local minima. To renew their best known costs: python tests/minima.py
+"""Problems with many local minima. To renew their best known merits: python tests/minima.py
 
-Each cost in data/best_known.json is the lowest of long searches in several orderings of the points,
-and of what the file held before. It is an upper bound, so a gap can be negative.
+A merit is the cost, plus a tenth of be for each non-zero. Each one in data/best_known.json is the
+lowest of long searches in several orderings of the points, and of what the file held before. It is
+an upper bound, so a gap can be negative.
 """
 
 import json
@@ -15,6 +16,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))
 import numpy as np
 import scipy.linalg
 
+import hecgd
 from problems import cca, kernel, pca, randn, sample, sfa, solve
 
 STORED = Path(__file__).parent / "data" / "best_known.json"
@@ -56,25 +58,30 @@ def cases():
     return found
 
 
-def lowest_cost(case, ordering=None, **fields):
+def run(case, ordering=None, **fields):
+    """Return the cost and the number of non-zeros."""
     order = np.arange(len(case.C)) if ordering is None else ordering
     C, D = (A[np.ix_(order, order)] for A in (case.C, case.D))
-    return solve(randn(1, len(C)), C, D, case.be, case.W[order], **fields).elg[-1]
+    result = solve(randn(1, len(C)), C, D, case.be, case.W[order], **fields)
+    return result.elg[-1], np.count_nonzero(result.w)
 
 
-def gap(case, best, **fields):
-    """As a share of the best known cost or of the dense eigenvalue, whichever is larger."""
-    return (lowest_cost(case, **fields) - best) / max(abs(best), abs(case.eigenvalue))
+def merit(case, cost, count):
+    return cost + 0.1 * case.be * count
 
 
-def gaps(known, **fields):
-    return np.array([gap(case, known[case.name], **fields) for case in cases()])
+def gaps(known, runs):
+    """As shares of the best known merit or of the dense eigenvalue, whichever is larger."""
+    best = np.array([known[case.name] for case in cases()])
+    merits = [merit(case, *result) for case, result in zip(cases(), runs, strict=True)]
+    return (merits - best) / np.maximum(np.abs(best), [abs(case.eigenvalue) for case in cases()])
 
 
 if __name__ == "__main__":
     known = json.loads(STORED.read_text()) if STORED.exists() else {}
+    hecgd._SEARCH_WORK *= 60  # A raised effort would also lower the price of a non-zero.
     for case in cases():
         orderings = (np.random.default_rng(seed).permutation(len(case.C)) for seed in range(3))
-        costs = [lowest_cost(case, ordering, effort=20) for ordering in orderings]
-        known[case.name] = min(*costs, known.get(case.name, np.inf))
+        merits = [merit(case, *run(case, ordering)) for ordering in orderings]
+        known[case.name] = min(*merits, known.get(case.name, np.inf))
     STORED.write_text(json.dumps(known, indent=0) + "\n")

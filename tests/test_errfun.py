@@ -1,5 +1,7 @@
 """A user's own cost."""
 
+from contextlib import nullcontext
+
 import numba
 import numpy as np
 import pytest
@@ -115,7 +117,8 @@ def test_leaving_the_domain_only_shortens_the_step(outside, method):
 @methods
 def test_reduction_does_not_drop_a_weight_out_of_the_domain(method):
     p = np.array([1, 1e-8])
-    result = solve([1, 1], np.eye(2), p, 0, errfun=barrier, reduction=True, method=method)
+    with pytest.warns(RuntimeWarning, match="below tol") if method == "auto" else nullcontext():
+        result = solve([1, 1], np.eye(2), p, 0, errfun=barrier, reduction=True, method=method)
     assert result.w.min() > 0 and np.isfinite(result.elg).all()
 
 

@@ -113,5 +113,14 @@ def test_reduction(be, method):
     assert np.abs(result.w[result.w != 0]).min() >= 0.02
     assert violation(result.plg, C, W) < 1e-12
     assert_allclose(result.elg[-1], yardstick.cost(result.w, D, be))
-    everything = solve(w, C, D, be, W, method=method, reduction=True, tol=[1e-4, 1e-4, 1e9])
-    assert_array_equal(everything.w, plain)
+
+
+@pytest.mark.parametrize("be", [0, 0.003])
+def test_a_threshold_that_no_admissible_point_meets(be):
+    problem, fields = (*small_pca()[:3], be, randn(1, 60, 3)), {"tol": [1e-4, 1e-4, 1e9]}
+    with pytest.warns(ConvergenceWarning, match=r"weights below tol\[2\] are left"):
+        result = solve(*problem, reduction=True, **fields)
+    assert not result.converged and violation(result.plg, problem[1], problem[4]) < 1e-12
+    plain, refused = (solve(*problem, method="classic", reduction=r, **fields) for r in (0, 1))
+    assert_array_equal(refused.w, plain.w)
+    assert not refused.converged

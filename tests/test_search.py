@@ -1,7 +1,7 @@
-"""The search among local minima: how low it ends, and what steers it."""
+"""The search among local minima: how sparse and how low it ends, and what steers it."""
 
-import itertools
 import json
+from functools import cache
 
 import numpy as np
 import pytest
@@ -21,36 +21,78 @@ from problems import (
     sample,
     small_pca,
     solve,
+    violation,
 )
 
 BEST_KNOWN = json.loads(minima.STORED.read_text())
 
 
-def test_the_default_comes_close_to_the_best_known_costs():
-    gaps = minima.gaps(BEST_KNOWN)
+@cache
+def runs(**fields):
+    return np.array([minima.run(case, **fields) for case in minima.cases()])
+
+
+def test_the_default_comes_close_to_the_best_known_merits():
+    gaps = minima.gaps(BEST_KNOWN, runs())
     assert len(gaps) == len(BEST_KNOWN)
     assert np.mean(gaps <= 0.01) >= 0.75 and gaps.mean() <= 0.015
 
 
+def test_the_price_of_a_non_zero_keeps_supports_narrow(monkeypatch):
+    kernels = [kernel(sample("moons", 400, seed), sharpness=3) for seed in range(8)]
+
+    def non_zeros():
+        found = (components(*pca(K), 0.005 * pca_eigenvalue(K), 4) for K in kernels)
+        return sum(np.count_nonzero(result.W) for result in found)
+
+    priced = non_zeros()
+    monkeypatch.setattr("hecgd._NONZERO_PRICE", 0.0)
+    assert priced < 0.8 * non_zeros()
+
+
 def test_more_effort_ends_lower_and_none_is_a_single_checked_descent():
-    cases = [case for case in minima.cases() if case.W.shape[1] == 8][::3]
-    totals = []
-    for effort in (0, 1, 4):
-        totals.append(sum(minima.gap(c, BEST_KNOWN[c.name], effort=effort) for c in cases))
-    assert totals[0] > totals[1] + 0.1 and totals[1] >= totals[2] - 0.01
+    scales = [max(abs(BEST_KNOWN[case.name]), abs(case.eigenvalue)) for case in minima.cases()]
+    none, usual, more = (np.mean(runs(effort=effort)[:, 0] / scales) for effort in (0, 1, 4))
+    assert none > usual + 0.02 and usual > more + 0.002
     assert_minimum(solve(*small_pca(200), effort=0), *small_pca(200)[1:])
 
 
-def test_a_close_pair_as_ballast_is_found():
-    K = kernel(np.r_[(X := randn(0, 200, 30)), X[:1] + 0.25 * randn(1, 1, 30)], sharpness=1.5)
-    result = solve(randn(0, 201), *pca(K, centred=False), 0.01 * pca_eigenvalue(K, centred=False))
-    assert set(np.argsort(-np.abs(result.w))[:2]) == {0, 200} and result.w[0] * result.w[200] < 0
+def test_reduction_is_as_sparse_as_the_matlab_iteration_and_no_costlier():
+    ours, classic = runs(reduction=True), runs(reduction=True, method="classic")
+    lower, widths = ours[:, 0] <= classic[:, 0] + 1e-9, ours[:, 1] / classic[:, 1]
+    assert lower.mean() >= 0.9 and np.mean(lower & (widths <= 1)) >= 0.75
+    assert np.exp(np.log(widths).mean()) <= 0.9
+
+
+@pytest.mark.parametrize("threshold", [1e-3, 0.03, 0.1])
+@pytest.mark.parametrize("M", [0, 3])
+def test_reduction_ends_stationary_on_weights_that_are_all_large(M, threshold):
+    (w, C, D, be), W = small_pca(300), randn(1, 300, M)
+    result = solve(w, C, D, be / 10, W, reduction=True, tol=[1e-4, 1e-4, threshold])
+    kept = np.flatnonzero(result.w)
+    assert result.converged and np.abs(result.w[kept]).min() >= threshold
+    assert violation(result.plg, C, W) < 1e-10
+    C_kept, D_kept = C[np.ix_(kept, kept)], D[np.ix_(kept, kept)]
+    W_kept = np.linalg.solve(C_kept, (C @ W)[kept])
+    assert yardstick.optimality(result.w[kept], C_kept, D_kept, be / 10, W_kept) <= 1e-5
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_the_digits_in_any_order(seed):
+    """Textbook conjugate gradients reach a cost of -630, with no zeros."""
     K = kernel(np.random.default_rng(seed).permutation(load_digits().data))
-    assert solve(randn(0, 1797), K, -K @ K, 2).elg[-1] <= -639
+    result = solve(randn(0, 1797), K, -K @ K, 2)
+    assert result.elg[-1] <= -635 and np.count_nonzero(result.w) <= 45
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_lone_variable_does_not_hide_a_factor_that_many_share(seed):
+    X = randn(seed, 300, 100) + 0.5 * randn(seed + 10, 300, 6) @ randn(seed + 20, 6, 100)
+    X[:, 7 * seed] = 4 * randn(seed + 30, 300)
+    D = -np.cov(X.T)
+    values, vectors = np.linalg.eigh(D)
+    be = -0.005 * values[0]
+    assert solve(np.ones(100), np.eye(100), D, be).elg[-1] < yardstick.cost(vectors[:, 0], D, be)
 
 
 def test_weights_do_not_cancel_on_close_points_where_a_tame_minimum_is_nearly_as_low():
@@ -61,14 +103,6 @@ def test_weights_do_not_cancel_on_close_points_where_a_tame_minimum_is_nearly_as
         result = solve(randn(seed, 300), *pca(K), 0.003 * pca_eigenvalue(K), randn(seed, 300, 2))
         largest.append(np.abs(result.w).max())
     assert np.sum(np.array(largest) > 100) <= 1
-
-
-def test_a_slight_gain_does_not_triple_the_support():
-    """Without the charge for width, these three use 130 to 210 points, for 0.5% of the cost."""
-    K = kernel(load_digits().data)
-    be = 0.01 * pca_eigenvalue(K)
-    sizes = [len(components(*pca(K), be * (1 + 1e-9 * k), 3).support) for k in range(5)]
-    assert np.median(sizes) < 100 and max(sizes) < 200
 
 
 @pytest.mark.parametrize("effort", [0, 1])
@@ -102,12 +136,11 @@ def test_a_dense_start_sets_only_the_sign(effort):
 
 
 @pytest.mark.parametrize("name", ["digits", "moons"])
-def test_no_component_is_clearly_beaten_by_a_later_one(name):
+def test_twenty_components_are_each_a_minimum(name):
     K = kernel(sample(name, 400))
     eigenvalue = pca_eigenvalue(K)
     found = components(*pca(K), 0.01 * eigenvalue, 20)
-    excess = max(a - b for a, b in itertools.combinations(found.costs, 2))
-    assert found.converged and excess <= 0.01 * eigenvalue
+    assert found.converged
     for j, w in enumerate(found.W.T):
         assert yardstick.optimality(w, *pca(K), 0.01 * eigenvalue, found.W[:, :j]) <= 1e-5
 

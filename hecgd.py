@@ -203,7 +203,9 @@ def hecgd_components(
     opt: Any = None,
     *,
     W: Any = None,
+    max_nonzero: Any = None,
     max_support: Any = None,
+    max_loss: Any = None,
     rng: Any = None,
     **fields: Any,
 ) -> Components:
@@ -218,9 +220,14 @@ def hecgd_components(
     W : array_like, shape (N,) or (N, M), optional
         Components already found. The new ones are C-orthogonal to these, and only they are
         returned.
+    max_nonzero : int, or one for each component, optional
+        Each component uses at most this many points, chosen for its own cost.
     max_support : int, optional
         The new components together use at most this many points, chosen for the sum of their
         costs. With ``be = 0``, they are the exact solution on those points.
+    max_loss : float, optional
+        Use the fewest shared points whose summed cost is within this share of the dense one.
+        It needs ``be = 0``, and goes with neither of the other two limits.
     rng : int, Generator or None, optional
         Draws the starts, through ``numpy.random.default_rng``.
 
@@ -232,15 +239,17 @@ def hecgd_components(
     with np.errstate(all="ignore"):
         options = _read_options(opt, fields)
         matrix = base.as_matrix(C, "C")
-        count, budget = _read_sizes(n_components, max_support, matrix.N, options)
+        if (count := _read_count(n_components, "n_components", 1)) > matrix.N:
+            raise ValueError(f"n_components is {count}, but the rank of C is at most {matrix.N}")
+        sparsity = _read_sparsity(max_nonzero, max_support, max_loss, count, matrix.N)
         W = _read_constraints(W, matrix.N)
         starts = np.random.default_rng(rng).standard_normal((count, matrix.N))
         problem, _ = _read_problem(matrix, D, be, options.errfun, (matrix.N,), starts[:0])
-        solver = _components if budget >= matrix.N else partial(_on_budget, budget=budget)
+        _refuse_conflicts(sparsity, problem, options)
         quiet = replace(options, verbose=False)
 
         def solve(problem: _Problem) -> list[_Log]:
-            return solver(_constrain(problem, W), starts, quiet)
+            return _components(_constrain(problem, W), starts, quiet, sparsity)
 
         logs = _at_its_precision(solve, problem)
     for number, log in enumerate(logs, 1):
@@ -295,373 +304,459 @@ def _reduce_and_resolve(ellipsoid: _Ellipsoid, options: _Options, log: _Log) -> 
         log.close(rest.stop, rest.optimality, reduced=True)
 
 
-def _components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) -> list[_Log]:
+def _components(
+    ellipsoid: _Ellipsoid, starts: Array, options: _Options, sparsity: _Sparsity
+) -> list[_Log]:
     """Find a component for each row of `starts`, by the quickest way that the options allow."""
     problem = ellipsoid.problem
-    built_in = options.method == "auto" and not problem.cost
-    is_eigenproblem = built_in and not problem.be and not options.reduction
+    if sparsity.max_loss is not None:
+        return _within_a_loss(ellipsoid, starts, options, sparsity.max_loss)
+    if sparsity.max_support < problem.N:
+        support = _choose_support(ellipsoid, len(starts), sparsity.max_support, options.effort)
+        return _on_a_support(ellipsoid, starts, options, sparsity, support)
+    is_general = problem.cost or problem.be or options.reduction or sparsity.max_nonzero
+    is_eigenproblem = options.method == "auto" and not is_general
     if is_eigenproblem and (logs := _lowest_components(ellipsoid, starts, options)):
         return logs
     logs = []
-    for start in problem.multiply(starts / problem.scale).swapaxes(0, 1):
+    for k, start in enumerate(problem.multiply(starts / problem.scale).swapaxes(0, 1)):
         try:
-            logs.append(_solve(ellipsoid, start, options))
+            if sparsity.max_nonzero and (most := sparsity.max_nonzero[k]) < problem.N:
+                own = _Sparsity(most, name=f"max_nonzero of component {k + 1}")
+                logs += _components(ellipsoid, starts[k : k + 1], options, own)
+            else:
+                logs.append(_solve(ellipsoid, start, options))
         except _NoAdmissiblePoint:
-            raise _rank_error(problem, len(starts), len(logs)) from None
+            raise _rank_error(problem, len(starts), k) from None
         ellipsoid = ellipsoid.narrowed(problem.multiply(logs[-1].points[-1][None] / problem.scale))
     return logs
 
 
-def _on_budget(ellipsoid: _Ellipsoid, starts: Array, options: _Options, budget: int) -> list[_Log]:
-    problem = ellipsoid.problem
-    support = _choose_support(ellipsoid, len(starts), budget, options.effort)
+def _on_a_support(
+    ellipsoid: _Ellipsoid, starts: Array, options: _Options, sparsity: _Sparsity, support: Array
+) -> list[_Log]:
+    problem, count, M = ellipsoid.problem, len(starts), len(ellipsoid.normals)
     smaller, _ = ellipsoid.restrict(support)
-    if len(support) < len(starts) + len(smaller.normals):
-        if len(support) < budget:
-            raise _rank_error(problem, len(starts), len(support) - len(smaller.normals))
-        needed = len(starts) + len(ellipsoid.normals)
-        raise ValueError(f"max_support ({budget}) must be at least {needed}, to leave room for W")
-    logs = _components(smaller, starts[:, support], options)
+    if len(support) < count + len(smaller.normals):
+        if len(support) < sparsity.max_support:
+            raise _rank_error(problem, count, len(support) - len(smaller.normals))
+        raise ValueError(
+            f"{sparsity.name} is {len(support)}, too few to be C-orthogonal to W and any earlier "
+            f"components: use at least {count + M}, to leave room for those {M} constraints"
+        )
+    logs = _components(
+        smaller, starts[:, support], options, _Sparsity(math.inf, sparsity.max_nonzero)
+    )
     for log in logs:
         log.points = [_embed(log.points[-1], support, problem.N)]
-    if not problem.be:
+    return logs
+
+
+def _within_a_loss(
+    ellipsoid: _Ellipsoid, starts: Array, options: _Options, loss: float
+) -> list[_Log]:
+    problem, dense = ellipsoid.problem, _components(ellipsoid, starts, options, _Sparsity())
+    if not all(log.converged for log in dense):  # There is no cost to be within a share of.
+        return dense
+    total, most = sum(log.costs[-1] for log in dense), min(problem.N, _MAX_BUDGET)
+    target = total + max(loss, _EIGENVECTOR) * abs(total)
+    support = _choose_support(ellipsoid, len(starts), most, options.effort, target)
+    logs = _on_a_support(ellipsoid, starts, options, _Sparsity(), support)
+    if sum(log.costs[-1] for log in logs) <= target:
         return logs
-    # The support was chosen without the penalty, so components that fit unaided may be better.
-    # The first alone often shows that they do not fit.
-    for count in sorted({1, len(starts)}):
-        unaided = _components(ellipsoid, starts[:count], options)
-        used = np.any([log.points[-1] for log in unaided], axis=0)
-        if used.sum() > budget or not all(log.converged for log in unaided):
-            return logs
-    return min(logs, unaided, key=lambda run: sum(log.costs[-1] for log in run))
+    if len(support) == _MAX_BUDGET:
+        raise ValueError(
+            f"max_loss ({loss:g}) needs over {_MAX_BUDGET} points: allow a larger loss"
+        )
+    return dense  # Only points that are dependent, but for rounding, could gain the rest.
 
 
-# ---- 3. A budget of points ----------------------------------------------------------------------
+# ---- 3. Choosing points: subset selection -------------------------------------------------------
 #
-# Takes the admissible set, a number of components and a budget. Returns at most that many points,
-# on which C is not singular, chosen for a low sum of the lowest eigenvalues. It is a local search,
-# so other points may be better.
+# Chooses points on which the sum of the lowest eigenvalues is low. Small problems are enumerated.
+# Others get a local search: forward selection from where the truncated power method leads, and
+# then swings that exchange a few points, each followed by single swaps. A move is kept if the new
+# points' own eigenvalues are lower. W is held by a quadratic penalty while points are proposed, and
+# exactly when they are judged.
 #
-# The support is grown greedily. With any effort, its points are then offered in turn for exchange,
-# and while that is cheap, it starts again from random halves of the best support.
-#
-# In the support's eigenvectors, a candidate borders a diagonal matrix to make an arrow. A lower
-# bound on each arrow's sum rules out most candidates, and the secular equation is solved for the
-# rest. A large support moves a batch of points for each eigendecomposition. Arrows only propose: an
-# exchange is judged on the new support's own eigenvalues.
+# One eigendecomposition serves a whole batch of moves. In the support's eigenvectors, a candidate
+# borders a diagonal matrix, and that arrowhead matrix gives its gain. Each pick then updates the
+# others' gains, by a step of a pivoted Cholesky factorisation of the Hessian, or of its inverse.
 
-_POINTS_PER_MOVE = 24  # One point moves at a time for each so many. It keeps the time near k^2 N.
-_EXCHANGE_ROUNDS = 4  # Later rounds gain next to nothing, and batches gain most in the first.
-_RESTART_WORK = 6e7  # Multiply-adds for restarts, for each unit of effort: about 25 ms.
-_MOVE_OVERHEAD = 3e5  # What a move's Python costs, in multiply-adds,
-_MOVE_PASSES = 100  # and how often it reads each entry of the support's rows.
+_ENUMERATED = 1.2e5  # Entries in all the supports, that take about as long as a local search.
+_SWINGS = 3000  # Times the squared components for each point, as larger supports differ less,
+_MOST_SWINGS = 8  # and at most so many for each unit of effort.
+_SWAPPED = 5  # Up to this batch, single swaps follow each swing.
+_DEEPEST = 40  # A swing adds up to four batches, which SFA needs, or this many points.
+_FINEST = 8  # A batch is at least one point in so many. It keeps the time near k^2 N.
+_CANDIDATES = 8  # A batch is picked from so many of the best outsiders for each place.
+_POWER_STEPS = 6  # Of the truncated power method. Fewer miss some covariances' best cluster.
+_SEED_ENTRIES = 2**16  # Entries of C and D that are read at a time, to rank the first points.
+_PROMISING = 0.15  # A first point gets a support of its own if it promises to come this close.
+_SHRINKAGE = 0.96  # A support that meets `max_loss` is next tried at this share of its size.
+_STIFFNESS = 1000.0  # Of the penalty that holds W, beside the cost.
 _INDEPENDENT = 1e-9  # A new point's squared distance from the support, against a typical one.
 _SELECTION_MARGIN = 30.0  # Of equally good supports, it picks one whose noise is this much less.
-_SAME_SUM = 1e-11  # Sums of eigenvalues that differ by less, relatively, tie.
-_SPRING = 100.0  # W is held by springs this much stiffer than the cost, while points are chosen.
-_ALL_DIAGONALS = 4096  # An operator with no diagonal is asked for this many columns at most,
-_BUDGET_SHORTLIST = 1024  # and a larger one is searched on this many points.
-_BISECTIONS = 56  # Enough for every bit of a float64.
+_ALL_DIAGONALS = 4096  # An operator with no diagonal is asked for this many columns at most.
 
 
-def _choose_support(ellipsoid: _Ellipsoid, count: int, budget: int, effort: float) -> Array:
+def _choose_support(
+    ellipsoid: _Ellipsoid, count: int, budget: Any, effort: float, target: float = -math.inf
+) -> Array:
+    """Return up to `budget` points for `count` components, or the fewest that meet a `target`."""
     problem = ellipsoid.problem
     if not problem.knows_diagonals and problem.N > _ALL_DIAGONALS:
         features = _Subspace(ellipsoid, count).sketch().points[1]
-        index = _shortlist(problem, features, max(_BUDGET_SHORTLIST, 2 * budget), 0.5)
-        return index[_choose_support(ellipsoid.restrict(index)[0], count, budget, effort)]
-    selector, rng = _Selector(ellipsoid, count, budget), np.random.default_rng(0)
-    supports = [selector.grown(np.array([first])) for first in selector.first_points()]
-    if effort:
-        supports = [selector.exchanged(support) for support in supports]
-    best = min(supports, key=selector.rank)
-    work_of_one = selector.work / len(supports)
-    while len(best.points) > 1 and selector.work + work_of_one < effort * _RESTART_WORK:
-        kept = rng.permutation(best.points)[: len(best.points) // 2]
-        points = selector.with_a_random_point(kept, rng)
-        best = min(best, selector.exchanged(selector.grown(points)), key=selector.rank)
-    return np.sort(best.points)
+        index = _shortlist(problem, features, _MAX_BUDGET + budget, 0.5)
+        return index[_choose_support(ellipsoid.restrict(index)[0], count, budget, effort, target)]
+    selector, fewest = _Selector(ellipsoid, count, budget, effort, target / problem.unit), None
+    best = selector.improved(selector.fresh(budget))
+    while selector.suffices(best):
+        fewest, size = best, int(len(best.points) * _SHRINKAGE)
+        if size < count:
+            break
+        best = selector.improved(selector.shrunk(best, size))
+    return np.sort((fewest or best).points)
 
 
 class _Support(NamedTuple):
+    """Some points, and the spectrum on them with W held by the penalty."""
+
     points: Array
     rows: Array  # Their rows of C and D.
-    total: float  # The sum of the lowest eigenvalues.
-
-
-class _Arrows(NamedTuple):
-    """For every point j, the matrix [[diag(values), borders[:, j]], [borders[:, j], tips[j]]]."""
-
+    whiten: Array  # Its rows are orthonormal in C.
     values: Array
-    borders: Array
-    tips: Array
+    vectors: Array  # These columns combine those rows into eigenvectors.
 
 
-def _springs(ellipsoid: _Ellipsoid) -> Array:
-    """Return rows S such that adding S'S to D holds the weights close to C-orthogonal to W."""
-    if not ellipsoid.W.size or not len(ellipsoid.normals):
-        # On a shortlist only the normals are known. No unit vector's CW is longer than sqrt(N).
-        return ellipsoid.normals * math.sqrt(_SPRING * ellipsoid.problem.N)
-    lengths = np.sqrt(np.abs(ellipsoid.W[0] * ellipsoid.W[1]).sum(axis=1))
-    W, CW, DW = ellipsoid.W[:, lengths > 0] / lengths[lengths > 0, None]
-    return CW * math.sqrt(_SPRING * (1 + np.abs(W @ DW.T).max(initial=0)))
+class _Outsiders(NamedTuple):
+    """Candidates, each less its C-projection on the support, against the support's eigenvectors."""
+
+    points: Array
+    gains: Array
+    overlaps: Array  # The projection, in those eigenvectors.
+    distances: Array  # What is left has these squares in C,
+    borders: Array  # these products in D with the eigenvectors,
+    tips: Array  # and these squares in D.
 
 
-def _selection_ridges(precision: _Precision, c: Array, d: Array) -> Array:
-    """Return the ridges for C and D, given their diagonals."""
-    on_C, on_D = precision.entries * precision.size_C, precision.entries * precision.size_D
-    # Where the cost is negative, noise in C could pass for a gain. Make it a clear loss.
-    gain = -np.min(d / c, initial=0, where=c > on_C)
-    return np.array([on_C, on_D + gain * min(_SELECTION_MARGIN * on_C, _COARSEST)])
+class _Start(NamedTuple):
+    cost: float
+    points: Array  # The weightiest first.
 
 
 class _Selector:
-    """Grows and exchanges supports. It sees C and D with their ridges, and springs for W."""
+    """Grows and shrinks supports. It sees C and D with ridges at the level of their noise."""
 
-    def __init__(self, ellipsoid: _Ellipsoid, count: int, budget: int) -> None:
+    def __init__(
+        self, ellipsoid: _Ellipsoid, count: int, budget: int, effort: float, target: float
+    ) -> None:
         problem, precision = ellipsoid.problem, ellipsoid.problem.precision.of_part(budget)
-        self.ellipsoid, self.problem, self.count, self.budget = ellipsoid, problem, count, budget
-        self.part, self.work = replace(problem, precision=precision), 0.0
-        c, d = problem.exact_diagonals()
-        self.ridges, self.springs = _selection_ridges(precision, c, d), _springs(ellipsoid)
-        self.diagonals = np.array([c, d + (self.springs**2).sum(axis=0)]) + self.ridges[:, None]
-        self.noise = _NOISE_MARGIN * self.ridges[0]
-
-    @cached_property
-    def alone(self) -> Array:
-        """Each point's cost on its own."""
-        c, d = self.diagonals
-        return np.where(c > self.noise, d / c, math.inf)
-
-    @cached_property
-    def firsts(self) -> Array:
-        """The points that tie for the lowest such cost."""
-        lowest = self.alone.min()
-        return np.flatnonzero(self.alone <= lowest + _SAME_SUM * max(abs(lowest), 1))
-
-    @cached_property
-    def floors(self) -> Array:
-        """The squared distance from the support that each point needs, to join it."""
+        self.problem, self.normals = replace(problem, precision=precision), ellipsoid.normals
+        self.count, self.effort, self.target = count, effort, target
+        self.penalty, self.replaced = _penalty_rows(ellipsoid), 0
+        (c, d), on_C = problem.exact_diagonals(), precision.entries * precision.size_C
+        # Where the cost is negative, noise in C could pass for a gain. Make it a clear loss.
+        gain = -np.min(d / c, initial=0, where=c > on_C)
+        on_D = precision.entries * precision.size_D + gain * min(
+            _SELECTION_MARGIN * on_C, _COARSEST
+        )
+        self.ridges, self.noise = np.array([[on_C], [on_D]]), _NOISE_MARGIN * on_C
+        self.diagonals = c, d = np.array([c, d + (self.penalty**2).sum(axis=0)]) + self.ridges
         # Distances from one point show how far apart the points are, whatever their offset.
-        c = self.diagonals[0]
-        longest = c.argmax(keepdims=True)
-        distances = c - self._rows(longest)[0, 0] ** 2 / c[longest]
-        return self.noise + _INDEPENDENT * c * (distances / c).max()
+        distances = c - self._rows(c.argmax(keepdims=True))[0, 0] ** 2 / c.max()
+        self.floors = self.noise + _INDEPENDENT * c * (distances / c).max()
+        self.alone = np.where(c > self.noise, d / c, math.inf)  # Each point's cost on its own.
+        self.singles_tie = (
+            np.isclose(self.alone, self.alone.min(), _INDEPENDENT, self.noise).sum() > 1
+        )
+        self.starts = self._starts(
+            budget if target == -math.inf and count == 1 else 1 + self.singles_tie
+        )
 
-    def first_points(self) -> list[int]:
-        if len(self.firsts) == 1:
-            return self.firsts.tolist()
-        # In correlation matrices and CCA all points tie, so also begin where eigenvectors peak.
-        features = _Subspace(self.ellipsoid, 2).sketch().points[1]
-        heights = np.where(self.alone < math.inf, features**2 / self.diagonals[0], 0)
-        return np.unique([self.firsts[0], *heights.argmax(axis=1)]).tolist()
+    def suffices(self, support: _Support) -> bool:
+        return self.target > -math.inf and self.rank(support) <= (-self.count, self.target)
 
-    def rank(self, support: _Support) -> tuple[int, float]:
-        """Lower is better: first have a point for each component, then a low sum."""
-        return -min(len(support.points), self.count), support.total
-
-    def with_a_random_point(self, points: Array, rng: np.random.Generator) -> Array:
-        rows = self._rows(points)[0]
-        overlaps = np.linalg.solve(np.linalg.cholesky(rows[:, points]), rows)
-        clear = np.flatnonzero(self.diagonals[0] - (overlaps**2).sum(axis=0) > self.floors)
-        return np.append(points, rng.permutation(clear)[:1])
-
-    def grown(self, points: Array) -> _Support:
-        """Add the best points in turn, until the budget is spent or none is independent."""
-        rows = self._rows(points)
-        while (room := self.budget - len(points)) > 0:
-            batch = min(max(len(points) // _POINTS_PER_MOVE, 1), room)
-            if not len(new := self._propose(points, rows, batch, math.inf)):
-                break
-            points, rows = self._joined(points, rows, new)
-        return self._support(points, rows)
-
-    def exchanged(self, support: _Support) -> _Support:
-        """Offer the oldest points' places to the best outsiders, until a round changes nothing."""
-        size = len(support.points)
-        batch = max(size // _POINTS_PER_MOVE, 1)
-        unchanged = batch  # The newest points have just been chosen.
-        for _ in range(max(_EXCHANGE_ROUNDS // batch, 1) * size // batch):
-            if unchanged >= size:
-                break
-            points, rows, total = support
-            kept, to_beat = (points[batch:], rows[:, batch:]), total - _SAME_SUM * abs(total)
-            new = self._propose(*kept, batch, to_beat)
-            rival = self._support(*self._joined(*kept, new)) if len(new) == batch else support
-            if rival.total < to_beat:
-                support, unchanged = rival, batch
-            else:
-                support = _Support(np.roll(points, -batch), np.roll(rows, -batch, axis=1), total)
-                unchanged += batch
+    def fresh(self, size: int) -> _Support:
+        """Grow a support from the next start, and forget the starts that lead to the same one."""
+        support = self.grown(self.support(self.starts[0].points[:size]), size)
+        self.starts = [start for start in self.starts[1:] if start.points[0] not in support.points]
         return support
 
-    def _propose(self, points: Array, rows: Array, batch: int, to_beat: float) -> Array:
-        """Return up to `batch` points to add. A single one must promise a sum below `to_beat`."""
-        size, count = len(points), self.count
-        self.work += _MOVE_OVERHEAD + size * self.problem.N * (2 * size + _MOVE_PASSES)
-        arrows, overlaps, distances = self.arrows(points, rows)
-        bounds = np.where(distances > self.floors, 0.0, math.inf)
-        bounds[points] = math.inf
-        if len(self.firsts) > 1 and to_beat == math.inf:
-            # Where single points tie, so do traces, and rounding would choose. Take the lower half.
-            count = min(count, (size + 1) // 2)
-        _bound_arrows(arrows, count, bounds)
-        if batch > 1:
-            return self._batch(arrows, overlaps, distances, bounds, batch, count)
-        best, total = _best_arrow(arrows, count, bounds, to_beat)
-        return np.array([best] if total < to_beat else [], np.intp)
-
-    def arrows(self, points: Array, rows: Array) -> tuple[_Arrows, Array, Array]:
-        """Also return each point's overlaps with the support, and its squared distance from it."""
-        whitened, whiten = self._whitened(points, rows)
-        values, vectors = np.linalg.eigh(whitened)
-        # Whiten first. Eigenvectors mix C's long and short axes, and would drown small distances.
-        overlaps, borders = vectors.T @ (whiten @ rows)
-        distances, tips = self.diagonals.copy()
-        arrows = _Arrows(values, borders, tips)
-        _form_arrows(overlaps, distances, arrows)
-        if distances.min() < -self.noise:  # Rounding in C is coarser than was thought.
-            points = np.union1d(points, distances.argmin())
-            self.part.check_precision(self.problem.block_of_C(points))
-        return arrows, overlaps, distances
-
-    def _batch(
-        self,
-        arrows: _Arrows,
-        overlaps: Array,
-        distances: Array,
-        bounds: Array,
-        batch: int,
-        count: int,
-    ) -> Array:
-        """Pick points in turn. Each pick takes its share out of the gains that others promise.
-
-        To first order, a gain is the squared coupling with the wanted eigenvectors over the
-        squared distance. A pick changes both by one step of a Cholesky factorisation.
-        """
-        wanted = min(count, len(arrows.values))
-        gains = arrows.values[:wanted].sum() - bounds
-        if wanted < count:  # Each point brings an eigenvalue of its own, for better or worse.
-            gains -= gains[bounds < math.inf].min(initial=0)
-        couplings = arrows.borders[:wanted] * np.sqrt(distances)
-        rates = gains / np.maximum((arrows.borders[:wanted] ** 2).sum(axis=0), _TINY)
-        picks, columns = [], overlaps[:0]
-        for _ in range(batch):
-            open_ = (bounds < math.inf) & (distances > self.floors)
-            if not open_.any():
+    def improved(self, best: _Support) -> _Support:
+        """Return as many points, with a lower sum. It stops at the target."""
+        size, N = len(best.points), self.problem.N
+        if self.effort and math.comb(N, size) * (size**2 + N) <= _ENUMERATED:
+            return min(best, self._best_of_all(size), key=self.rank)
+        swings = min(_SWINGS * (self.count / size) ** 2, _MOST_SWINGS)
+        for turn in range(math.ceil(self.effort * swings)):
+            if self.suffices(best):
                 break
-            pick = np.where(open_, rates * (couplings**2).sum(axis=0) / distances, -1).argmax()
-            column = self._rows(np.array([pick]))[0, 0] - overlaps[:, pick] @ overlaps
-            column = (column - columns[:, pick] @ columns) / math.sqrt(distances[pick])
-            couplings -= np.outer(couplings[:, pick] / column[pick], column)
-            distances, columns = distances - column**2, np.vstack([columns, column])
-            picks.append(pick)
-        return np.array(picks, np.intp)
+            total = self.rank(best)[1]
+            if turn % 2 and self.starts and self.starts[0].cost < total + _PROMISING * abs(total):
+                rival = self.fresh(size)
+            else:
+                rival = self._swing(best, turn)
+            while self.rank(swapped := self._swapped(rival)) < self.rank(rival):
+                rival = swapped
+            if set(rival.points) != set(best.points):  # Or rounding would choose their order.
+                best = min(best, rival, key=self.rank)
+        return best
 
-    def _joined(self, points: Array, rows: Array, new: Array) -> tuple[Array, Array]:
-        return np.append(points, new), np.hstack([rows, self._rows(new)])
+    def _swing(self, support: _Support, turn: int) -> _Support:
+        """Add some points and eliminate as many, or replace the next few in order."""
+        size = len(support.points)
+        depth = math.ceil(min(4 * self._batch(size), size, _DEEPEST) * (1 - turn * _GOLDEN % 1))
+        if turn % 2 == 0 and size > _FINEST * self.count:
+            return self.shrunk(self.grown(support, size + depth), size)
+        kept = np.roll(np.arange(size), -self.replaced)[min(depth, size - 1) :]
+        self.replaced += depth
+        return self.grown(self.support(support.points[kept], support.rows[:, kept]), size)
 
-    def _support(self, points: Array, rows: Array) -> _Support:
-        values = np.linalg.eigvalsh(self._whitened(points, rows)[0])
-        return _Support(points, rows, values[: self.count].sum())
+    def _swapped(self, support: _Support) -> _Support:
+        """Make the best swap of one point for another, to second order, if single points matter."""
+        count, values, size = self.count, support.values, len(support.points)
+        if size <= count or self._batch(size) > _SWAPPED:
+            return support
+        outsiders = self._outsiders(support, _SEED_ENTRIES // _CANDIDATES // size)
+        if not len(outsiders.points):
+            return support
+        # The axes are the components, the members and the outsiders.
+        V, (wanted, rest) = (
+            support.whiten.T @ support.vectors,
+            np.vsplit(outsiders.borders, [count]),
+        )
+        inverse = 1 / (values[count:] - values[:count, None] + _DEPENDENT)
+        h = (outsiders.tips - values[:count, None] * outsiders.distances - inverse @ rest**2)[
+            :, None
+        ]
+        u = V @ outsiders.overlaps + V[:, count:] * inverse[:, None] @ rest
+        g, y, r = (inverse @ V[:, count:].T ** 2)[..., None], V.T[:count, :, None], wanted[:, None]
+        changes = ((y * y * h + 2 * y * u * r - r * r * g) / np.abs(g * h + u * u)).sum(axis=0)
+        old, new = np.unravel_index(np.fmin(changes, math.inf).argmin(), changes.shape)
+        points, rows = support.points.copy(), support.rows.copy()
+        points[old], rows[:, old] = outsiders.points[new], self._rows(outsiders.points[[new]])[:, 0]
+        return self.support(points, rows)
 
-    def _whitened(self, points: Array, rows: Array) -> tuple[Array, Array]:
-        """Return D on the points, in coordinates where C is the identity, and their axes."""
+    def rank(self, support: _Support) -> tuple[int, float]:
+        """Return minus the components that fit, and their sum, with W held exactly."""
+        values = support.values
+        if len(self.normals):
+            axes = support.vectors.T @ support.whiten
+            Z = _complement(
+                _basis(_unit_rows(_basis(self.normals[:, support.points]) @ axes.T), floor=0)
+            )
+            values = np.linalg.eigvalsh(Z * values @ Z.T)
+        return -min(len(values), self.count), values[: self.count].sum()
+
+    def support(self, points: Array, rows: Array | None = None) -> _Support:
+        rows = self._rows(points) if rows is None else rows
         C, D = rows[:, :, points]
         if (factor := _cholesky(C)) is None:
-            raise self.problem.coarser(np.linalg.eigvalsh(C)[0] - self.ridges[0], len(C))
-        return _whiten(D, factor)
+            raise self.problem.coarser(np.linalg.eigvalsh(C)[0] - self.ridges[0, 0], len(C))
+        whitened, whiten = _whiten(D, factor)
+        return _Support(points, rows, whiten, *np.linalg.eigh(whitened))
+
+    def grown(self, support: _Support, size: int) -> _Support:
+        """Add the best points, up to `size` or the target, while any is independent."""
+        while (room := size - len(support.points)) > 0 and not self.suffices(support):
+            new = self._next_batch(support, min(self._batch(len(support.points)), room))
+            if not len(new):
+                break
+            rows = np.hstack([support.rows, self._rows(new)])
+            support = self.support(np.append(support.points, new), rows)
+        return support
+
+    def shrunk(self, support: _Support, size: int) -> _Support:
+        """Drop the points whose loss is least, to second order."""
+        while (excess := len(support.points) - size) > 0:
+            wanted, rest = np.hsplit(support.whiten.T @ support.vectors, [self.count])
+            gaps = support.values[self.count :, None] - support.values[: self.count] + _DEPENDENT
+            multipliers = wanted / (rest**2 @ (1 / gaps) + _TINY)
+            turns = (multipliers**2 * (rest**2 @ gaps**-2)).sum(axis=1)  # Squared, as tangents.
+            losses = (multipliers * wanted).sum(axis=1) / (1 + turns)
+            dropped = _pivots(
+                rest / gaps.mean(axis=1) @ rest.T,
+                wanted.T,
+                -losses,
+                min(self._batch(len(losses)), excess),
+            )
+            kept = np.delete(np.arange(len(losses)), dropped)
+            support = self.support(support.points[kept], support.rows[:, kept])
+        return support
+
+    def _batch(self, size: int) -> int:
+        """How many points move at a time. Several eigenvectors share one Hessian, less exactly."""
+        return max(size // min(2 * self.count, _FINEST), 1)
+
+    def _counted(self, size: int) -> int:
+        """Where single points tie, so do traces, and rounding would choose. Count the lower half."""
+        return min(self.count, (size + 1) // 2) if self.singles_tie else self.count
+
+    def _outsiders(self, support: _Support, most: int) -> _Outsiders:
+        """Return the `most` points that would gain most, of those clear of the support."""
+        values, count = support.values, self._counted(len(support.points))
+        # Whiten first. Eigenvectors mix C's long and short axes, and would drown small distances.
+        overlaps, borders = support.vectors.T @ (support.whiten @ support.rows)
+        distances = self.diagonals[0] - _lengths(overlaps.T) ** 2
+        if distances.min() < -self.noise:  # Rounding in C is coarser than was thought.
+            points = np.union1d(support.points, distances.argmin())
+            self.problem.check_precision(self.problem.blocks(points, points)[0])
+        tips = self.diagonals[1] - np.einsum("ij,ij->j", overlaps, borders)
+        borders -= values[:, None] * overlaps
+        tips -= np.einsum("ij,ij->j", overlaps, borders)
+        gains = _arrowhead_gains(values, borders**2 / distances, tips / distances, count)
+        distances[support.points] = 0
+        clear = np.flatnonzero(distances > self.floors)
+        best = clear[_largest(gains[clear], most)] if len(clear) else clear
+        return _Outsiders(
+            best, *(A[..., best] for A in (gains, overlaps, distances, borders, tips))
+        )
+
+    def _next_batch(self, support: _Support, batch: int) -> Array:
+        values, count = support.values, self._counted(len(support.points))
+        width = _CANDIDATES if self.problem.is_stored or batch == 1 else 2  # Rows cost products.
+        pool, gains, o, distances, b, tips = self._outsiders(support, width * batch)
+        if batch == 1 or not len(pool):  # The bound is loosest on small supports, so solve these.
+            arrowheads = np.tile(np.diag(np.append(values, 0)), (len(pool), 1, 1))
+            arrowheads[:, -1] = (np.vstack([b * np.sqrt(distances), tips]) / distances).T
+            return pool[np.argsort(np.linalg.eigvalsh(arrowheads)[:, :count].sum(axis=1))[:1]]
+        C, D = self.problem.blocks(pool, pool) + self.ridges[:, None] * np.eye(len(pool))
+        if len(values) <= count:  # Each point brings an eigenvalue of its own, for better or worse.
+            return pool[_pivots(C - o.T @ o, b, gains - gains.min(), batch)]
+        # The Schur complement of D - sigma * C, beyond the support's other eigenvectors.
+        sigma = values[:count].mean()
+        hessian = D + self.penalty[:, pool].T @ self.penalty[:, pool] - sigma * C - o.T @ b
+        hessian -= (b.T + o.T * (values - sigma)) @ o
+        hessian -= b[count:].T / (values[count:] - sigma + _DEPENDENT) @ b[count:]
+        least = np.abs(tips - sigma * distances) / _STIFFNESS
+        np.fill_diagonal(hessian, np.maximum(hessian.diagonal(), least))
+        return pool[_pivots(hessian, b[:count], gains, batch)]
+
+    def _starts(self, size: int) -> list[_Start]:
+        """Take one truncated power step from the cheapest points, and more from the best."""
+        N, costs = self.problem.N, self.alone.copy()
+        # Where single points tie, as in CCA, only their partners tell them apart, so try them all.
+        is_dense = all(isinstance(A, base.Dense) for A in (self.problem.C, self.problem.D))
+        most = (N if is_dense else _ALL_DIAGONALS**2 // N) if self.singles_tie else 0
+        pool = np.argsort(costs)[: min(max(most, _SEED_ENTRIES // N, 1), np.isfinite(costs).sum())]
+        for index in np.array_split(pool, min(1 + len(pool) * N // _SEED_ENTRIES, len(pool))):
+            costs[index] = self._truncated_powers(index, math.ceil(size**0.5), 1)[0]
+        best = np.argsort(costs)[: min(_SEED_ENTRIES // _CANDIDATES // N + 1, len(pool))]
+        costs, Y = self._truncated_powers(best, size, _POWER_STEPS)
+        points = [y.nonzero()[0][np.argsort(-np.abs(y[y != 0]))] for y in Y]
+        starts = [_Start(costs[k], points[k]) for k in np.argsort(costs)]
+        # The later steps can diverge just where variables are related, so trust the first one too.
+        return [starts[0], _Start(-math.inf, best[:1]), *starts[1:]]
+
+    def _truncated_powers(self, index: Array, size: int, steps: int) -> tuple[Array, Array]:
+        """It takes C for diagonal. Where that misleads, a start stays a single point."""
+        c, costs, (CY, DY) = self.diagonals[0], self.alone[index], self._rows(index)
+        Y = best = (np.arange(len(c)) == index[:, None]) * 1.0
+        values, is_live = costs[:, None], np.isfinite(self.alone)
+        for step in range(steps):
+            Y = (Y + (values * CY - DY) / np.maximum(np.abs(values), 1) / c) * is_live
+            sizes = np.abs(Y) * np.sqrt(c)
+            Y, CY, DY = self.problem.multiply(
+                Y * (sizes >= np.partition(sizes, -size)[:, -size, None])
+            )
+            DY += Y @ self.penalty.T @ self.penalty
+            values = (Y * DY).sum(axis=1, keepdims=True) / (Y * CY).sum(axis=1, keepdims=True)
+            gains = values[:, 0] < costs
+            if not gains.any():
+                break
+            costs = np.fmin(costs, values[:, 0])
+            best = np.where(gains[:, None], Y, best) if step else best  # One step gains anywhere.
+        return costs, best
+
+    def _best_of_all(self, size: int) -> _Support:
+        C, D = self._rows(np.arange(self.problem.N))
+        D += _STIFFNESS**2 * self.penalty.T @ self.penalty
+        choices = np.array(list(itertools.combinations(range(len(C)), size)))
+        blocks = choices[:, :, None], choices[:, None]
+        values, axes = np.linalg.eigh(C[blocks])
+        axes /= np.sqrt(np.maximum(values, self.noise))[:, None]
+        sums = np.linalg.eigvalsh(axes.swapaxes(1, 2) @ D[blocks] @ axes)[:, : self.count].sum(
+            axis=1
+        )
+        return self.support(choices[np.where(values[:, 0] > self.noise, sums, math.inf).argmin()])
 
     def _rows(self, points: Array) -> Array:
         rows = self.problem.rows(points)
-        rows[:, np.arange(len(points)), points] += self.ridges[:, None]
-        if len(self.springs):
-            rows[1] += self.springs[:, points].T @ self.springs
+        rows[:, np.arange(len(points)), points] += self.ridges
+        if len(self.penalty):
+            rows[1] += self.penalty[:, points].T @ self.penalty
         return rows
 
 
-@base.jit
-def _form_arrows(overlaps: Array, distances: Array, arrows: _Arrows) -> None:
-    """Make each point C-orthogonal to the support, and of unit length, in place.
+def _penalty_rows(ellipsoid: _Ellipsoid) -> Array:
+    """Return rows S such that adding S'S to D holds the weights close to C-orthogonal to W."""
+    if not ellipsoid.W.size or not len(ellipsoid.normals):
+        # On a shortlist only the normals are known. No unit vector's CW is longer than sqrt(N).
+        return ellipsoid.normals * math.sqrt(_STIFFNESS * ellipsoid.problem.N)
+    # Columns of W that are close in C would leave a direction slack, so orthonormalise them.
+    squares, axes = np.linalg.eigh(ellipsoid.W[0] @ ellipsoid.W[1].T)
+    clear = squares > _DEPENDENT * squares[-1]
+    W, CW, DW = (axes[:, clear] / np.sqrt(squares[clear])).T @ ellipsoid.W
+    return CW * math.sqrt(_STIFFNESS * (1 + np.abs(W @ DW.T).max(initial=0)))
 
-    `overlaps` and the borders come as C and D times the support's eigenvectors, and `distances`
-    and the tips as the diagonals of C and D.
+
+def _arrowhead_gains(values: Array, squares: Array, tips: Array, count: int) -> Array:
+    """Bound how far each border and tip lowers the sum of the `count` lowest values, from above.
+
+    Point j makes the matrix [[diag(values), b], [b', tips[j]]], where b**2 is squares[:, j].
     """
-    values, borders, tips = arrows
-    for k in range(len(values)):
-        for j in range(len(tips)):
-            distances[j] -= overlaps[k, j] ** 2
-            tips[j] += overlaps[k, j] * (values[k] * overlaps[k, j] - 2 * borders[k, j])
-    scales = np.empty(len(tips))
-    for j in range(len(tips)):
-        scales[j] = 1 / math.sqrt(distances[j]) if distances[j] > 0 else 0.0
-        tips[j] *= scales[j] ** 2
-    for k in range(len(values)):
-        for j in range(len(tips)):
-            borders[k, j] = (borders[k, j] - values[k] * overlaps[k, j]) * scales[j]
-
-
-@base.jit
-def _bound_arrows(arrows: _Arrows, count: int, bounds: Array) -> None:
-    """Add to `bounds` a lower bound on the sum of each arrow's `count` lowest eigenvalues."""
-    values, borders, tips = arrows
-    N, last = len(tips), min(count, len(values)) - 1
-    for k in range(last + 1):
-        for j in range(N):
-            bounds[j] += values[k]
     if len(values) < count:  # All the eigenvalues count, so the sum is the trace.
-        for j in range(N):
-            bounds[j] += tips[j]
-        return
-    # Fold the higher eigenvalues into the tip, at the least favourable place: values[last].
-    tops = tips.copy()
-    for k in range(last + 1, len(values)):
-        weight = 1 / max(values[k] - values[last], _TINY)
-        for j in range(N):
-            tops[j] -= weight * borders[k, j] ** 2
+        return -tips
+    # Fold the higher eigenvalues into the tip, at the least favourable place: the last one wanted.
+    last, edge = values[count - 1], squares[count - 1]
+    half = (tips - last - 1 / (values[count:] - last + _DEPENDENT) @ squares[count:]) / 2
     # The 2 x 2 corner gives a lower bound on the one eigenvalue that is left out of the trace.
-    for j in range(N):
-        half, edge = (tops[j] - values[last]) / 2, borders[last, j] ** 2
-        root = math.sqrt(half * half + edge)
-        bounds[j] -= edge / (root + half) if half > 0 else root - half
-        tops[j] = values[last] + max(half + root, 0.0)
-    for k in range(last):
-        for j in range(N):
-            bounds[j] -= borders[k, j] ** 2 / max(tops[j] - values[k], _TINY)
+    root = np.sqrt(half**2 + edge)
+    gains = np.where(half > 0, edge / (root + half), root - half)
+    gaps = last + half + root - values[: count - 1, None] + _DEPENDENT
+    return gains + (squares[: count - 1] / gaps).sum(axis=0)
+
+
+def _pivots(matrix: Array, responses: Array, gains: Array, count: int) -> Array:
+    """Pick up to `count` rows in turn, by their gains, as in orthogonal least squares.
+
+    A gain goes as the squared responses over the diagonal, and each pick takes its share of both.
+    """
+    # The extra response keeps a gain that the others do not explain.
+    responses = np.vstack([responses, _DEPENDENT * np.sqrt(matrix.diagonal()) + _TINY])
+    rates, picks = gains * matrix.diagonal() / _lengths(responses.T) ** 2, np.empty(count, np.intp)
+    picks = picks[: _pivot_greedily(matrix, np.ascontiguousarray(responses), rates, picks)]
+    return picks if len(picks) else np.array([gains.argmax()])
 
 
 @base.jit
-def _best_arrow(arrows: _Arrows, count: int, bounds: Array, to_beat: float) -> tuple[int, float]:
-    """Solve the arrows in order of their bounds, until none left can win. It spends `bounds`.
-
-    Return the best point and its sum. If no sum is below `to_beat`, the sum is `to_beat`.
-    """
-    values, borders, tips = arrows
-    best, bar, squares = 0, to_beat, np.empty(len(values))
-    while True:
-        point, bound = 0, bar
-        for j in range(len(bounds)):
-            if bounds[j] < bound:
-                point, bound = j, bounds[j]
-        if not bound < bar:
-            return best, to_beat
-        if len(values) < count:
-            return point, bound
-        total, floor, bounds[point] = 0.0, min(values[0], tips[point]), math.inf
-        for k in range(len(values)):
-            squares[k] = borders[k, point] ** 2
-            floor -= abs(borders[k, point])
-        for root in range(count):  # Bisect the secular equation between its poles.
-            low, high = values[root - 1] if root else floor, values[root]
-            for _ in range(_BISECTIONS):
-                middle = (low + high) / 2
-                secular = tips[point] - middle
-                for k in range(len(values)):
-                    secular -= squares[k] / (values[k] - middle)
-                low, high = (middle, high) if secular > 0 else (low, middle)
-            total += high
-        if total < to_beat:
-            best, to_beat, bar = point, total, total - _SAME_SUM * abs(total)
+def _pivot_greedily(matrix: Array, responses: Array, rates: Array, picks: Array) -> int:
+    """Fill `picks` with the pivots of a Cholesky factorisation, and return how many there were."""
+    columns, diagonal = np.empty((len(picks), len(matrix))), np.empty(len(matrix))
+    for j in range(len(matrix)):
+        diagonal[j] = matrix[j, j]
+    for k, column in enumerate(columns):
+        pick, best = -1, -math.inf
+        for j in range(len(matrix)):
+            gain = 0.0
+            for row in range(len(responses)):
+                gain += rates[j] * responses[row, j] ** 2
+            if diagonal[j] > _STATIONARY * matrix[j, j] and gain > best * diagonal[j]:
+                pick, best = j, gain / diagonal[j]
+        if pick < 0:
+            return k
+        picks[k], pivot = pick, diagonal[pick]
+        for j in range(len(matrix)):
+            column[j] = matrix[pick, j]
+        for earlier in range(k):
+            _add(column, -columns[earlier, pick], columns[earlier])
+        for row in range(len(responses)):
+            _add(responses[row], -responses[row, pick] / pivot, column)
+        for j in range(len(matrix)):
+            column[j] /= math.sqrt(pivot)
+            diagonal[j] -= column[j] ** 2
+    return len(picks)
 
 
 # ---- 4. A user's cost: quasi-Newton -------------------------------------------------------------
@@ -1979,7 +2074,7 @@ def _search_line(
 
 _EIGENVECTOR = 1e-9  # The relative residual that counts as converged.
 _LAST_DIGIT = 1e-5  # A residual that promises under this share of the cost may be rounding.
-_DIRECT = 64  # LAPACK is quicker with this few free dimensions,
+_DIRECT = 200  # LAPACK is as quick with this few free dimensions, and needs no factor,
 _DIRECT_SHARE = 25  # or if one eigenvector in so many is wanted.
 _BLOCK_STEPS = 48  # Extensions in one iteration.
 _IDLE_ITERATIONS = 3  # A converged run gives up a tighter tol after so many with no progress.
@@ -2778,7 +2873,7 @@ class _NoAdmissiblePoint(ValueError):
 
 def _rank_error(problem: _Problem, wanted: int, rank: int) -> ValueError:
     message = f"n_components is {wanted}, but the numerical rank of C allows only {max(rank, 0)}"
-    return ValueError(message + problem.precision.advice)
+    return _NoAdmissiblePoint(message + problem.precision.advice)
 
 
 def _constrain(problem: _Problem, W: Array) -> _Ellipsoid:
@@ -3376,6 +3471,13 @@ _MAX_BUDGET = 1000  # The support's rows of C and D take 16 kB for each point of
 _MAX_EFFORT = 1e4  # That is about five minutes for each component.
 
 
+class _Sparsity(NamedTuple):
+    max_support: float = math.inf
+    max_nonzero: tuple[int, ...] = ()
+    max_loss: float | None = None
+    name: str = "max_support"  # What the caller knows that limit as.
+
+
 @dataclass(frozen=True)
 class _Options:
     Nit: int = 100
@@ -3459,20 +3561,39 @@ def _read_count(value: Any, name: str, least: int) -> int:
     return min(int(number.item()), _MAX_COUNT)
 
 
-def _read_sizes(n_components: Any, max_support: Any, N: int, options: _Options) -> tuple[int, int]:
-    count = _read_count(n_components, "n_components", 1)
-    if count > N:
-        raise ValueError(f"n_components is {count}, but the rank of C is at most its size, {N}")
-    if max_support is None:
-        return count, N
-    budget = _read_count(max_support, "max_support", 1)
+def _read_sparsity(each: Any, shared: Any, loss: Any, count: int, N: int) -> _Sparsity:
+    def read(value: Any, name: str) -> int:
+        if _MAX_BUDGET < (size := _read_count(value, name, 1)) < N:
+            raise ValueError(f"{name} must be at most {_MAX_BUDGET}, or None, not {size}")
+        return size
+
+    sizes = [] if each is None else base.as_real(each, "max_nonzero").ravel().tolist()
+    if each is not None and len(sizes) not in (1, count):
+        raise ValueError(f"max_nonzero must hold 1 or n_components ({count}) numbers: {each!r}")
+    budget = math.inf if shared is None else read(shared, "max_support")
     if budget < count:
         raise ValueError(f"max_support ({budget}) must be at least n_components ({count})")
-    if _MAX_BUDGET < budget < N:
-        raise ValueError(f"max_support must be at most {_MAX_BUDGET}, or None, not {budget}")
-    if options.errfun:
-        raise ValueError("max_support chooses points for the built-in cost: leave out errfun")
-    return count, budget
+    counts = tuple(read(size, "max_nonzero") for size in sizes * (count // max(len(sizes), 1)))
+    return _Sparsity(
+        budget, counts, None if loss is None else base.as_nonnegative(loss, "max_loss")
+    )
+
+
+def _refuse_conflicts(sparsity: _Sparsity, problem: _Problem, options: _Options) -> None:
+    given = {
+        "max_loss": sparsity.max_loss is not None,
+        "max_support": sparsity.max_support < math.inf,
+        "max_nonzero": sparsity.max_nonzero,
+        "errfun": problem.cost,
+        "be > 0": problem.be,
+        "reduction": options.reduction,
+        "method='classic'": options.method == "classic",
+    }
+    first, *others = [name for name in given if given[name]] or [""]
+    if first.startswith("max_") and "errfun" in others:
+        raise ValueError(f"{first} chooses points for the built-in cost: leave out errfun")
+    if first == "max_loss" and others:
+        raise ValueError(f"max_loss could not keep its share with {others[0]}: leave one out")
 
 
 def _read_start(w: Any) -> tuple[Array, tuple[int, ...]]:

@@ -7,6 +7,7 @@ import scipy.linalg
 import scipy.sparse
 from scipy.sparse.linalg import LinearOperator, eigsh
 from sklearn import datasets
+from sklearn.feature_extraction.image import extract_patches_2d
 from sklearn.metrics.pairwise import pairwise_kernels
 from sklearn.preprocessing import scale
 
@@ -39,6 +40,13 @@ def _dataset(name):
 
 def sample(name, N, seed=0):
     return np.random.default_rng(seed).permutation(_dataset(name))[:N]
+
+
+def patches(image, N, side=8):
+    grey = datasets.load_sample_image(image).mean(axis=2) / 255
+    X = extract_patches_2d(grey, (side, side), max_patches=N, random_state=0).reshape(N, -1)
+    X = X - X.mean(axis=1, keepdims=True)
+    return X / np.sqrt(X.var(axis=1, keepdims=True) + 1e-3)
 
 
 def kernel(X, metric="rbf", sharpness=1.0):

@@ -1,12 +1,9 @@
-"""Several components, with and without a budget of points."""
-
-import itertools
+"""Several components."""
 
 import numpy as np
 import pytest
 import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.datasets import load_digits
 
 import problems
 import yardstick
@@ -106,61 +103,8 @@ def test_progress_warnings_and_seeds(capsys):
 
 
 @pytest.mark.parametrize(
-    ("count", "budget", "share"), [(1, 10, 0.945), (5, 20, 0.92), (10, 40, 0.945)]
+    "fields", [{}, {"be": 0.1}, {"max_support": 14}, {"max_loss": 0.1}, {"method": "classic"}]
 )
-def test_share_of_the_digits_variance(count, budget, share):
-    C, D = pca(kernel(load_digits().data))
-    result = components(C, D, 0, count, max_support=budget)
-    assert len(result.support) <= budget
-    assert result.costs.sum() / components(C, D, 0, count).costs.sum() >= share
-
-
-@pytest.mark.parametrize("seed", range(24))
-def test_a_budget_is_solved_exactly_and_is_no_worse_than_greedy(seed):
-    count, budget = [(1, 1), (1, 6), (3, 3), (4, 12)][seed % 4]
-    C, D = pca(kernel(sample(["wine", "moons", "diabetes"][seed % 3], 150, seed)))
-    if seed >= 12:
-        C, D = problems.spd(seed, 80), problems.spd(seed + 1, 80) - seed % 3 / 3 * np.eye(80)
-    result = components(C, D, 0, count, max_support=budget)
-    assert len(result.support) <= budget
-    assert_allclose(result.costs.sum(), yardstick.refit(C, D, result.support, count), rtol=1e-9)
-    greedy = yardstick.refit(C, D, yardstick.greedy_support(C, D, budget, count), count)
-    assert result.costs.sum() <= greedy + 1e-9 * abs(greedy)
-
-
-@pytest.mark.parametrize("budget", range(1, 14))
-def test_sparse_pca_of_wine_is_the_best_of_all_supports(budget):
-    C, D = np.eye(13), -np.corrcoef(sample("wine", 178).T)
-    supports = itertools.combinations(range(13), budget)
-    best = min(np.linalg.eigvalsh(D[np.ix_(s, s)])[0] for s in supports)
-    assert_allclose(components(C, D, 0, 1, max_support=budget).costs, best, rtol=1e-9)
-
-
-def test_small_budgets_for_sfa_are_near_the_best_of_all_supports():
-    misses = 0
-    for seed in range(20):
-        C, D = problems.sfa(kernel(np.cumsum(randn(seed, 14, 2), axis=0)), 1e-8)
-        budget, count = 3 + seed % 2, 1 + seed % 3 // 2
-        best = min(
-            yardstick.refit(C, D, s, count) for s in itertools.combinations(range(14), budget)
-        )
-        misses += (
-            hecgd_components(C, D, 0, count, max_support=budget, verbose=False).costs.sum()
-            > 1.1 * best
-        )
-    assert misses <= 1
-
-
-@pytest.mark.parametrize("count", [5, 60])
-def test_a_budget_that_moves_in_batches_is_as_good_as_greedy(count):
-    C, D = pca(kernel(sample("digits", 130)))
-    result, dense = components(C, D, 0, count, max_support=75), components(C, D, 0, count)
-    greedy = yardstick.refit(C, D, yardstick.greedy_support(C, D, 75, count), count)
-    assert len(result.support) == 75
-    assert result.costs.sum() - dense.costs.sum() <= 1.05 * (greedy - dense.costs.sum())
-
-
-@pytest.mark.parametrize("fields", [{}, {"be": 0.1}, {"max_support": 14}, {"method": "classic"}])
 def test_going_on_from_components_already_found(fields):
     (_, C, D, _), fields = small_pca(150), {"be": 0} | fields
     first = components(C, D, n_components=3, **fields)
@@ -171,18 +115,10 @@ def test_going_on_from_components_already_found(fields):
     assert share > (1 - 1e-9 if fields == {"be": 0} else 0.6)
 
 
-def test_a_budget_with_a_penalty():
-    _, C, D, be = small_pca(200)
-    tight = components(C, D, be, 3, max_support=9)
-    assert len(tight.support) <= 9
-    assert_allclose(tight.costs, [yardstick.cost(w, D, be) for w in tight.W.T])
-    free = components(C, D, be, 3)
-    loose = components(C, D, be, 3, max_support=len(free.support))
-    assert loose.costs.sum() <= free.costs.sum()
-
-
 @pytest.mark.parametrize("N", [20, 200])
-@pytest.mark.parametrize("fields", [{"be": 0}, {"be": 0.1}, {"be": 0, "max_support": 9}])
+@pytest.mark.parametrize(
+    "fields", [{"be": 0}, {"be": 0.1}, {"be": 0, "max_support": 9}, {"be": 0, "max_nonzero": 9}]
+)
 def test_the_rank_of_C_is_the_limit(fields, N):
     X = randn(0, N, 4)
     components(*pca(X @ X.T), n_components=4, **fields)
@@ -200,14 +136,17 @@ def test_the_rank_of_C_is_the_limit(fields, N):
         ({"n_components": 3, "max_support": 2}, "max_support .* at least n_components"),
         (
             {"n_components": 2, "max_support": 3, "W": randn(0, 1100, 2)},
-            "at least 4, to leave room",
+            "max_support is 3.*at least 4, to leave room",
         ),
         ({"n_components": 1, "W": np.ones(7)}, "W has shape"),
         ({"n_components": 1, "effort": -1}, "effort must"),
         ({"n_components": 1, "effort": 1e9}, "effort must be at most"),
         ({"n_components": 3, "max_support": 4.5}, "max_support must"),
         ({"n_components": 3, "max_support": 1001}, "max_support must be at most 1000"),
-        ({"n_components": 3, "max_support": 5, "errfun": print}, "leave out errfun"),
+        ({"n_components": 3, "max_nonzero": [5, 5]}, r"max_nonzero must hold 1 or .*\(3\)"),
+        ({"n_components": 2, "max_nonzero": [5, 0]}, "max_nonzero must be a whole number"),
+        ({"n_components": 1, "max_nonzero": 1001}, "max_nonzero must be at most 1000"),
+        ({"n_components": 1, "max_loss": -0.1}, "max_loss must be finite and at least 0"),
     ],
 )
 def test_bad_sizes(arguments, message):

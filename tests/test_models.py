@@ -39,23 +39,14 @@ def test_the_newton_model_matches_finite_differences(seed, M):
 
 
 @pytest.mark.parametrize(("size", "count"), [(1, 1), (2, 4), (4, 4), (9, 1), (9, 4)])
-def test_the_budgets_bound_is_below_the_exact_sum_and_the_best_arrow_is_exact(size, count):
-    values, borders = (
-        np.sort(randn(size, size)),
-        randn(count, size, 300) * np.geomspace(1e-3, 3, 300),
-    )
-    arrows = hecgd._Arrows(values, borders, 2 + 2 * randn(2, 300))
-    exact = []
-    for border, tip in zip(borders.T, arrows.tips, strict=True):
-        arrow = np.block([[np.diag(values), border[:, None]], [border, tip]])
-        exact.append(np.linalg.eigvalsh(arrow)[:count].sum())
-    bounds = np.zeros(300)
-    hecgd._bound_arrows(arrows, count, bounds)
-    assert np.all(bounds <= np.array(exact) + 1e-12)
-    assert np.median(exact - bounds) < 0.01, "so loose a bound would rule out nothing"
-    best, total = hecgd._best_arrow(arrows, count, bounds, np.inf)
-    assert best == np.argmin(exact)
-    assert_allclose(total, min(exact), rtol=1e-12)
+def test_the_bound_on_an_arrowheads_gain_is_above_it_and_close(size, count):
+    values, tips = np.sort(randn(size, size)), 2 + 2 * randn(2, 300)
+    borders, exact = randn(count, size, 300) * np.geomspace(1e-3, 3, 300), []
+    for border, tip in zip(borders.T, tips, strict=True):
+        arrowhead = np.block([[np.diag(values), border[:, None]], [border, tip]])
+        exact.append(values[:count].sum() - np.linalg.eigvalsh(arrowhead)[:count].sum())
+    excess = hecgd._arrowhead_gains(values, borders**2, tips, count) - exact
+    assert excess.min() >= -1e-10 and np.median(excess) < 0.01
 
 
 def test_the_log_hides_rounding_and_nothing_more():

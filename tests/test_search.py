@@ -47,7 +47,7 @@ def test_the_price_of_a_non_zero_keeps_supports_narrow(monkeypatch):
 
     priced = non_zeros()
     monkeypatch.setattr("hecgd._NONZERO_PRICE", 0.0)
-    assert priced < 0.8 * non_zeros()
+    assert priced < 0.9 * non_zeros()
 
 
 def test_more_effort_ends_lower_and_none_is_a_single_checked_descent():

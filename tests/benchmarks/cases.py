@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import scipy.sparse
 from sklearn import datasets
-from sklearn.feature_extraction.image import extract_patches_2d
 
 import problems
+from problems import patches
 
 
 class Problem(NamedTuple):
@@ -17,13 +17,6 @@ class Problem(NamedTuple):
     D: object
     be: float
     W: object = None
-
-
-def patches(image, N):
-    grey = datasets.load_sample_image(image).mean(axis=2) / 255
-    X = extract_patches_2d(grey, (8, 8), max_patches=N, random_state=0).reshape(N, -1)
-    X = X - X.mean(axis=1, keepdims=True)
-    return X / np.sqrt(X.var(axis=1, keepdims=True) + 1e-3)
 
 
 def driven_map(N):

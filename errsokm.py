@@ -43,7 +43,7 @@ import scipy.sparse
 from numba.core.caching import FunctionCache
 from numba.extending import register_jitable
 from numpy.typing import NDArray
-from scipy.sparse.linalg import LinearOperator, aslinearoperator
+from scipy.sparse.linalg import LinearOperator
 
 __version__ = "0.2.0"
 __all__ = ["errsokm"]
@@ -133,6 +133,8 @@ def as_matrix(value: Any, name: str, N: int | None = None) -> Matrix:
         kind = Operator
     elif scipy.sparse.issparse(value):
         kind = Sparse
+    elif hasattr(value, "to_scipy_sparse"):  # From the package `sparse`.
+        kind, value = Sparse, value.to_scipy_sparse()
     else:
         kind, value = Dense, as_array(value, name)
         value = value.reshape(1, 1) if value.size == 1 else value
@@ -340,23 +342,23 @@ class Sparse(Matrix):
 
 
 class Operator(Matrix):
-    """Anything that `aslinearoperator` accepts. Four generic products show how it behaves."""
+    """Anything with `shape` and `matvec`. Four generic products show how it behaves."""
 
     def __init__(self, A: Any, name: str) -> None:
-        self.A, self.name, self.N = aslinearoperator(A), name, int(A.shape[0])
+        self.A, self.name, self.N = A, name, int(A.shape[0])
         self.given_diagonal = getattr(A, "diagonal", None)
         self.knows_diagonal = self.given_diagonal is not None or self.N <= _SMALL_OPERATOR
-        self.spacing = spacing(np.dtype(self.A.dtype))
-        X = generic_vectors(3, self.N)
+        self.spacing = spacing(np.dtype(getattr(A, "dtype", float)))
+        X, self.takes_blocks = generic_vectors(3, self.N), hasattr(A, "matmat")
         summed = self._apply(X.sum(axis=0, keepdims=True))[0]
-        # If matvec reuses its output, SciPy's default matmat returns one column many times over.
-        for takes_blocks in (True, False):
-            self.takes_blocks = takes_blocks
-            Y = self._apply(X)
-            nonlinearity = _relative(Y.sum(axis=0) - summed, Y, 1.0)
-            if nonlinearity < _NONLINEAR:
-                break
-        else:
+        nonlinearity = math.inf
+        # SciPy's default matmat fails on a matvec that wants flat vectors, or reuses its output.
+        with suppress(ValueError):
+            nonlinearity = _relative((Y := self._apply(X)).sum(axis=0) - summed, Y, 1.0)
+        if not nonlinearity < _NONLINEAR:
+            self.takes_blocks = False
+            nonlinearity = _relative((Y := self._apply(X)).sum(axis=0) - summed, Y, 1.0)
+        if not nonlinearity < _NONLINEAR:
             raise ValueError(f"{name} is an operator that is not linear: A(x + y) is not Ax + Ay")
         self.product_error = max(nonlinearity, EPS)
         self.row_length = float(np.linalg.norm(Y) / np.linalg.norm(X))
@@ -386,17 +388,15 @@ class Operator(Matrix):
         Y = self._apply(X)
         if self.is_symmetric:
             return Y
-        try:
-            # Only rmatvec says plainly that it is missing, so it goes first.
-            transposed = [self._apply(part, True) for part in (X[:1], X[1:]) if len(part)]
-        except NotImplementedError:
-            if self.asymmetry > _ROUNDINGS * spacing(np.dtype(np.float32)):
-                raise ValueError(
-                    f"{self.name} is an operator that is not symmetric and has no rmatvec. C must "
-                    "be symmetric and positive semidefinite. D needs rmatvec unless it is symmetric"
-                ) from None
-            return Y
-        return (Y + np.vstack(transposed)) / 2
+        with suppress(NotImplementedError):  # So a LinearOperator says that it has no rmatvec.
+            if hasattr(self.A, "rmatvec"):
+                return (Y + [self._call(self.A.rmatvec, x) for x in X]) / 2
+        if self.asymmetry > _ROUNDINGS * spacing(np.dtype(np.float32)):
+            raise ValueError(
+                f"{self.name} is an operator that is not symmetric and has no rmatvec. C must be "
+                "symmetric and positive semidefinite. D needs rmatvec unless it is symmetric"
+            )
+        return Y
 
     def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
         return self.times(X), False
@@ -411,18 +411,18 @@ class Operator(Matrix):
             block[first : first + step] = self.times(units)[:, columns]
         return block
 
-    def _apply(self, X: Array, transpose: bool = False) -> Array:
-        if len(X) > 1 and not self.takes_blocks:
-            return np.vstack([self._apply(x[None], transpose) for x in X])
-        A = self.A
-        one, many = (A.rmatvec, A.rmatmat) if transpose else (A.matvec, A.matmat)
+    def _apply(self, X: Array) -> Array:
+        if len(X) > 1 and self.takes_blocks:
+            return np.ascontiguousarray(self._call(self.A.matmat, X.T).T)
+        return np.array([self._call(self.A.matvec, x) for x in X])
+
+    def _call(self, product: Callable[[Array], Any], X: Array) -> Array:
         # Copies both ways, since an operator may overwrite its input or reuse its output.
-        Y = one(X[0].copy()) if len(X) == 1 else many(X.T.copy())
-        Y = np.array(as_real(Y, self.name).T, order="C", ndmin=2)
-        if Y.shape != X.shape:
-            raise ValueError(f"{self.name} returned shape {Y.T.shape} for shape {X.T.shape}")
+        Y = np.array(as_real(product(X.copy()), self.name))
+        if Y.squeeze().shape != X.squeeze().shape:
+            raise ValueError(f"{self.name} returned shape {Y.shape} for shape {X.shape}")
         require_finite(Y, self.name)
-        return Y
+        return Y.reshape(X.shape)
 
 
 def _relative(part: Any, whole: Any, weights: Any) -> float:
@@ -444,15 +444,20 @@ inner = register_jitable(**_JIT_OPTIONS)
 
 
 class _OptionalCache(FunctionCache):
-    """numba's own cache fails the call that it cannot save, as on a full disk."""
+    """numba's own cache fails the call over a damaged file or a full disk."""
 
     def load_overload(self, *arguments: Any) -> Any:
-        with suppress(OSError):
-            return super().load_overload(*arguments)
+        return self._attempt(super().load_overload, *arguments)
 
     def save_overload(self, *arguments: Any) -> None:
-        with suppress(OSError):
-            super().save_overload(*arguments)
+        self._attempt(super().save_overload, *arguments)
+
+    def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Exception:  # Unpickling can raise anything.
+            with suppress(OSError):  # The index may be damaged, or name stale machine code.
+                self.flush()
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -465,7 +470,7 @@ def jit(function: Callable[..., Any]) -> Any:
     # A cache entry names its module, so each import name needs its own cache files.
     function.__qualname__ = f"{function.__module__}.{function.__name__}"
     kernel = numba.njit(nogil=True, **_JIT_OPTIONS)(function)
-    with suppress(RuntimeError, OSError):  # There is no folder to cache in.
+    with suppress(Exception):  # There is no folder to cache in, or numba misreads the path.
         kernel._cache = _OptionalCache(function)
     return kernel
 

@@ -61,19 +61,20 @@ import numpy as np
 import scipy.sparse
 from numba.extending import get_cython_function_address, overload
 from numpy.linalg import norm
+from numpy.typing import NDArray
 from scipy.linalg import blas, lapack
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 from scipy.sparse.linalg import splu
 
-if __package__ and not TYPE_CHECKING:
+if __package__ and not TYPE_CHECKING:  # mypy cannot check a relative import in a flat copy.
     from . import errsokm as base
 else:
-    import errsokm as base
+    import errsokm as base  # type: ignore[import-not-found, unused-ignore]
 
 __version__ = "0.2.0"
 __all__ = ["Components", "ConvergenceWarning", "Result", "hecgd", "hecgd_components"]
 
-Array = base.Array
+Array = NDArray[Any]
 _Cost = Callable[[Array], tuple[float, Array]]
 _Solver = Callable[[Array], Array]
 _T = TypeVar("_T")
@@ -384,7 +385,7 @@ def _within_a_loss(
 # others' gains, by a step of a pivoted Cholesky factorisation of the Hessian, or of its inverse.
 
 _ENUMERATED = 1.2e5  # Entries in all the supports, that take about as long as a local search.
-_SWINGS = 3000  # Times the squared components for each point, as larger supports differ less,
+_SWINGS = 3300  # Times the squared components for each point, as larger supports differ less,
 _MOST_SWINGS = 8  # and at most so many for each unit of effort.
 _SWAPPED = 5  # Up to this batch, single swaps follow each swing.
 _DEEPEST = 40  # A swing adds up to four batches, which SFA needs, or this many points.
@@ -590,7 +591,7 @@ class _Selector:
         return max(size // min(2 * self.count, _FINEST), 1)
 
     def _counted(self, size: int) -> int:
-        """Where single points tie, so do traces, and rounding would choose. Count the lower half."""
+        """Where single points tie, so do traces, and rounding would choose. So count half."""
         return min(self.count, (size + 1) // 2) if self.singles_tie else self.count
 
     def _outsiders(self, support: _Support, most: int) -> _Outsiders:
@@ -759,16 +760,16 @@ def _pivot_greedily(matrix: Array, responses: Array, rates: Array, picks: Array)
     return len(picks)
 
 
-# ---- 4. A user's cost: quasi-Newton -------------------------------------------------------------
+# ---- 4. A user's cost: limited-memory BFGS ------------------------------------------------------
 #
-# Takes an admissible start, and a cost that is known only through its value and gradient. Returns
-# a checked stationary point. If the cost has kinks at zero, the point has exact zeros.
+# The cost is known only through its value and gradient. The cost of y / sqrt(y'Cy) is free of
+# scale, so only the linear constraints are left. Limited-memory BFGS minimises it, from the metric
+# C + ridge * I, with the ridge fitted to the curvature that the steps have shown.
 #
-# The cost of y / sqrt(y'Cy) is free of scale, so only the linear constraints are left. On that,
-# limited-memory BFGS starts from the metric C + ridge * I, with the ridge fitted to the curvature
-# that the steps have shown. If steps that change signs keep falling short, two gradients a hair to
-# either side of zero show whether there are kinks. If so, the active-set descent of section 6 takes
-# over, with a BFGS model in place of Newton's, from that point and from a few sparse ones.
+# If steps that change signs keep falling short, two gradients a hair to either side of zero show
+# whether the cost is nonsmooth there. If so, the same iteration goes on orthant-wise: it moves only
+# the non-zero weights and the steepest others, and stops each weight that reaches zero. It then
+# also starts from a few sparse points.
 
 _QUASI_STEPS = 50  # Steps in one iteration.
 _MEMORY = 100  # Pairs of steps and changes in the gradient. Calls are dearer than memory.
@@ -791,13 +792,12 @@ _HAIR = 1e-100  # Changes no sum, and its square is still a number.
 _SHORT_STEPS = 2  # So many steps that fell short across a zero prompt the test for kinks.
 _KINK = 1e-9  # A jump of this share of the gradient is a kink.
 _KINK_SHARE = 0.01  # Slopes must also be small beside the kinks: by 1e-4 of them, to converge.
-_FIRST_SUPPORT = 64  # Dense points are cut down to so many weights, to keep the model small.
-_ROUGH_KINKED = 1e-3  # The optimality at which their descents are ranked.
-_KINKED_RIDGE = 1e-6  # Keeps the model definite where C is singular, until steps show better.
-_KINKED_MEMORY = 400  # Steps after which the model starts afresh. SFA needs several a weight.
-_DAMPING = 0.2  # Powell's: a step may flatten the model to this share of its curvature.
+_NARROW_SUPPORT = 256  # Up to this many weights, C's block is a step's metric, and more starts pay.
+_SUPPORT_RIDGE = 1e-5  # Keeps that block definite.
+_MOST_STOPS = 64  # Weights that one step may stop at zero. A dense start is cut to as many.
 _RESTARTS = 12  # Sparse starts, for each unit of effort.
 _SCREENED = 512  # Single points that are evaluated to choose them.
+_SAME_FACE = 0.999  # A step is remembered while this share of it lies in the weights that move.
 
 
 def _minimise_quasi_newton(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
@@ -808,15 +808,16 @@ def _minimise_quasi_newton(ellipsoid: _Ellipsoid, start: Array, options: _Option
         if site is not cost.start and log.costs[-1] + cost.rounding(site) >= site.E:
             log.add(site.y * problem.scale + 0.0, site.E, partial(cost.rounding, site))
 
-    best = _descend_bfgs(cost, cost.start, record)
-    if cost.has_kinks:
-        best = _search_kinked(cost, best.site)
+    best = _descend_bfgs(cost, cost.start, options.Nit, cost.goal, record)
+    if best.stop is _Stop.NONSMOOTH:
+        best = _search_orthants(cost, best.site)
     else:
         # Nothing is known of a smooth cost's other minima, so only a raised effort looks for them.
         for y in base.generic_vectors(max(round(options.effort) - 1, 0), problem.N, seed=3):
             if (site := cost.at(_project(y, cost.normals))).E < math.inf:
-                rival = _descend_bfgs(cost, site, lambda _: None)
+                rival = _descend_bfgs(cost, site, options.Nit, cost.goal)
                 best = rival if best.site.E - cost.rounding(best.site) > rival.site.E else best
+    del log.points[options.Nit :], log.costs[options.Nit :]  # Leave room for the last point.
     record(best.site)
     log.close(_Stop.STATIONARY if best.optimality <= _STATIONARY else best.stop, best.optimality)
     return log
@@ -835,6 +836,13 @@ class _Site(NamedTuple):
         return (self.G if G is None else G) - (self.y @ self.G) * self.Cy
 
 
+class _Slopes(NamedTuple):
+    steepest: Array  # The shortest admissible subgradient.
+    above: Array  # The slopes just above and just below each zero weight.
+    below: Array
+    optimality: float
+
+
 class _Ending(NamedTuple):
     site: _Site
     optimality: float
@@ -846,7 +854,7 @@ class _BlackBox:
 
     def __init__(self, ellipsoid: _Ellipsoid, start: Array, options: _Options) -> None:
         self.problem, self.normals, self.options = ellipsoid.problem, ellipsoid.normals, options
-        self.start, self.has_kinks = self.at(start), False
+        self.start = self.at(start)
         _require_finite_start(self.start.E)
         self.floor = _GRADIENT_FLOOR * norm(self.start.G) or 1.0
         self.goal, self.steps = options.goal(_STATIONARY), min(_QUASI_STEPS, options.Nit_inner)
@@ -866,18 +874,31 @@ class _BlackBox:
         """Return the gradients a hair above and below zero, on the marked weights."""
         return [self.evaluate(np.where(zeros, hair, y))[1] for hair in (_HAIR, -_HAIR)]
 
-    def test_for_kinks(self, site: _Site) -> None:
+    def has_kinks(self, site: _Site) -> bool:
         sizes = np.abs(site.y)
         above, below = self.sides(site.y, sizes < sizes.max())
         jump = (above - below).max() if above.any() and below.any() else 0.0
-        self.has_kinks = jump > _KINK * np.abs(site.G).max()
+        return bool(jump > _KINK * np.abs(site.G).max())
+
+    def slopes(self, site: _Site, nonsmooth: bool) -> _Slopes:
+        normals, scale = self.normals, max(norm(site.G), self.floor)
+        if not nonsmooth:
+            slopes = _project(site.slopes(), normals)
+            return _Slopes(slopes, slopes, slopes, float(norm(slopes) / scale))
+        above, below = map(site.slopes, self.sides(site.y, site.y == 0))
+        pull, free = np.zeros(len(above)), site.y != 0
+        slopes = above * free
+        for _ in range(_QUASI_TRIALS):  # Newton's method on the multipliers of the constraints.
+            pull += np.linalg.lstsq(normals[:, free].T, slopes[free], rcond=_DEPENDENT)[0] @ normals
+            slopes = np.clip(0, np.minimum(below, above) - pull, above - pull)
+            if np.array_equal(free, free := (site.y != 0) | (slopes != 0)):
+                break
+        beside_kinks = _KINK_SHARE * np.abs(slopes).max() / ((above - below).max() or math.inf)
+        return _Slopes(slopes, above, below, max(float(norm(slopes) / scale), beside_kinks))
 
     def rounding(self, site: _Site) -> float:
         scale = self.problem.scale
         return self.problem.rounding_at(site.y * scale, site.E, site.G / scale)
-
-    def optimality(self, site: _Site, slopes: Array) -> float:
-        return float(norm(slopes) / max(norm(site.G), self.floor))
 
     def search_line(
         self, site: _Site, step: Array, slope: Any, reach: float
@@ -885,7 +906,7 @@ class _BlackBox:
         """Return a lower site along the step, if one is found, and the step length."""
         rounding = self.rounding(site)
         best, length, t, shrunk = None, 0.0, min(reach, 1.0), False
-        for _ in range(min(_QUASI_TRIALS, self.options.Nit_inner)):
+        for _ in range(min(_QUASI_TRIALS, self.options.Nit_inner) if slope < 0 else 0):
             y = site.y + t * step
             trial = self.at(y * (np.abs(y) > _VANISHED * np.abs(site.y)))
             rise, end_slope = trial.E - site.E, trial.slopes() @ step * (trial.Cy @ site.y)
@@ -905,51 +926,95 @@ class _BlackBox:
         return best, length
 
 
-def _descend_bfgs(cost: _BlackBox, site: _Site, record: Callable[[_Site], None]) -> _Ending:
-    """Run limited-memory BFGS, and `record` each iteration. It stops early if it finds kinks."""
-    site, model, short_steps = _off_any_saddle(cost, site), _InverseModel(cost), 0
-    slopes, earlier = _project(site.slopes(), cost.normals), (math.inf, math.inf)
-    for taken in itertools.count():
-        optimality, step = cost.optimality(site, slopes), model.step(site, slopes)
-        scale = max(abs(site.y @ site.G), cost.goal * cost.floor * norm(site.y))
-        if optimality <= cost.goal and not -slopes @ step > _LAST_GAIN * cost.goal**2 * scale:
+def _descend_bfgs(
+    cost: _BlackBox,
+    site: _Site,
+    iterations: int,
+    goal: float,
+    record: Callable[[_Site], None] = lambda _: None,
+    nonsmooth: bool = False,
+) -> _Ending:
+    """Descend, and `record` each iteration. A smooth descent stops early if it finds kinks."""
+    slopes, short_steps = cost.slopes(site, nonsmooth), 0
+    if slopes.optimality <= goal and not nonsmooth:
+        if cost.has_kinks(site):
+            return _Ending(site, math.inf, _Stop.NONSMOOTH)
+        slopes = cost.slopes(site := _off_any_saddle(cost, site), False)
+    model, earlier = (_Memory if nonsmooth else _FittedMemory)(cost), (math.inf, math.inf)
+    limit = max(_RUNAWAY * _TAME, 2 * cost.problem.magnitude(site.y)) if nonsmooth else math.inf
+    for taken in range(cost.steps * iterations):
+        (steepest, _, _, optimality), step = slopes, model.step(site, slopes.steepest)
+        scale = max(abs(site.y @ site.G), goal * cost.floor * norm(site.y))
+        if optimality <= goal and not -steepest @ step > _LAST_GAIN * goal**2 * scale:
             return _Ending(site, optimality, _Stop.STATIONARY)
-        if cost.has_kinks or taken == cost.steps * cost.options.Nit:
-            break
+        if cost.problem.magnitude(site.y) > limit:
+            return _Ending(site, optimality, _Stop.RUNAWAY)
         if not taken % cost.steps:
             record(site)
         # Steps within rounding are accepted, so a stall shows only over many of them.
         is_idle = False
         if not taken % _QUASI_STEPS:
-            is_idle = site.E > earlier[0] - cost.rounding(site) and optimality > earlier[1] / 2
+            least = cost.rounding(site) + nonsmooth * _KINK * scale
+            is_idle = bool(site.E > earlier[0] - least and optimality > earlier[1] / 2)
             earlier = site.E, optimality
-        new, length = cost.search_line(site, step, slopes @ step, _LONGEST_STEP)
+        reach = np.where((site.y * step < 0) & nonsmooth, -site.y / step, _LONGEST_STEP).min()
+        new, length = cost.search_line(site, step, steepest @ step, min(reach, _LONGEST_STEP))
         is_stuck = is_idle or not (new or model.pairs)
         fell_short = length < 1 and (not new or (new.y * site.y <= 0).any())
         short_steps += bool(fell_short)
-        if is_stuck or (fell_short and short_steps == _SHORT_STEPS):
-            cost.test_for_kinks(site)
+        is_suspect = is_stuck or (fell_short and short_steps == _SHORT_STEPS)
+        if is_suspect and not nonsmooth and cost.has_kinks(site):
+            return _Ending(new or site, math.inf, _Stop.NONSMOOTH)
         if is_stuck:
-            return _Ending(site, optimality, _Stop.STALLED)
+            return _Ending(site, optimality, _Stop.NONSMOOTH if nonsmooth else _Stop.STALLED)
         if new:
-            new_slopes = _project(new.slopes(), cost.normals)
-            model.learn(new.y - site.y, new.Cy - site.Cy, new_slopes - slopes)
-            site, slopes = new, new_slopes
+            # Compare slopes on the side where the step was, so that no kink enters the model.
+            old, slopes, is_below = slopes, cost.slopes(new, nonsmooth), site.y + new.y < 0
+            change = np.where(is_below, slopes.below - old.below, slopes.above - old.above)
+            model.learn(new.y - site.y, new.Cy - site.Cy, change)
+            site = new
         else:
             model.pairs.clear()
-    return _Ending(site, optimality, _Stop.ITERATION_LIMIT)
+    return _Ending(site, slopes.optimality, _Stop.ITERATION_LIMIT)
 
 
 def _off_any_saddle(cost: _BlackBox, site: _Site) -> _Site:
-    """Return the site, or one beside it if it is stationary already."""
-    if cost.optimality(site, _project(site.slopes(), cost.normals)) > cost.goal:
+    """Return a site beside a stationary one, where there is any."""
+    if len(cost.normals) + 1 == len(site.y):
         return site
-    cost.test_for_kinks(site)
     nudge = _project(base.generic_vectors(1, len(site.y))[0], cost.normals)
-    if cost.has_kinks or len(cost.normals) + 1 == len(site.y):
-        return site
     size = math.copysign(_NUDGE * norm(site.y) / norm(nudge), site.y @ nudge)
     return nudged if (nudged := cost.at(site.y + size * nudge)).E < math.inf else site
+
+
+def _search_orthants(cost: _BlackBox, site: _Site) -> _Ending:
+    """Descend roughly from several sparse starts, and then all the way from the best."""
+    origin, N = _first_basis(cost.normals, np.ones(len(site.y))), len(site.y)
+
+    def descend(y: Array) -> _Site:
+        y, _, basis, tableau = _enter(origin, y.copy())
+        y[basis] = 0
+        y[basis] = -tableau @ y
+        start = cost.at(y * (np.abs(y) > _VANISHED * norm(y)))
+        return (
+            start
+            if start.E == math.inf
+            else _descend_bfgs(cost, start, 1, _ROUGH / 10, nonsmooth=True).site
+        )
+
+    sites = [descend(_keep_largest(site.y, np.abs(site.y), _MOST_STOPS)), site]
+    if _is_sparse(cost.start.y):
+        sites.append(descend(cost.start.y))
+    restarts = round(_RESTARTS * cost.options.effort)
+    if restarts and np.count_nonzero(sites[0].y) <= _NARROW_SUPPORT:
+        # The cheapest single points, and a few of the points where Cy peaks.
+        screened = _shortlist(cost.problem, site.Cy[None], _SCREENED, 0.5)
+        singles = [math.copysign(1, site.Cy[j]) * _unit(j, N) for j in screened]
+        singles.sort(key=lambda y: cost.at(_project(y, cost.normals)).E)
+        peaks = [_keep_largest(site.Cy, np.abs(site.Cy), 2**k) for k in range(restarts // 3)]
+        sites += map(descend, singles[: restarts - len(peaks)] + peaks)
+    best = min(sites, key=lambda found: found.E)
+    return _descend_bfgs(cost, best, cost.options.Nit, cost.goal, nonsmooth=True)
 
 
 class _Pair(NamedTuple):
@@ -959,37 +1024,103 @@ class _Pair(NamedTuple):
     curvature: Any
 
 
-class _InverseModel:
-    """The inverse Hessian of limited-memory BFGS."""
+def _two_loop(X: Array, pairs: Any, solve: _Solver) -> Array:
+    """Multiply the rows of X by the inverse Hessian of BFGS, which starts from a scaled `solve`."""
+    if not pairs:  # Nothing is known of the curvature, so go half way round to the far side.
+        solved = solve(X)
+        return solved / math.sqrt(max(X[0] @ solved[0], _TINY))
+    weights, last = [], pairs[-1]
+    for pair in reversed(pairs):
+        weights.append(X @ pair.step / pair.curvature)
+        X = X - weights[-1][:, None] * pair.change
+    solved = solve(np.vstack([X, last.change]))
+    X = solved[:-1] * (last.curvature / (last.change @ solved[-1]))
+    for pair, weight in zip(pairs, reversed(weights), strict=True):
+        X += (weight - X @ pair.change / pair.curvature)[:, None] * pair.step
+    return X
+
+
+def _pair(step: Array, C_step: Array, change: Array) -> list[_Pair]:
+    """Return the pair, unless it shows no clear curvature."""
+    is_curved = (curvature := step @ change) > _LEAST_CURVATURE * norm(step) * norm(change)
+    return [_Pair(step, C_step, change, curvature)] * bool(is_curved)
+
+
+class _Memory:
+    """Recent steps, and from them the next one within an orthant."""
+
+    def __init__(self, cost: _BlackBox) -> None:
+        self.problem, self.normals = cost.problem, cost.normals
+        self.pairs: deque[_Pair] = deque(maxlen=_MEMORY)
+
+    def learn(self, step: Array, C_step: Array, change: Array) -> None:
+        self.pairs += _pair(step, _project(C_step, self.normals), change)
+
+    def step(self, site: _Site, slopes: Array) -> Array:
+        """Go towards the model's minimum, and stop each weight that reaches zero on the way."""
+        sizes, support = np.abs(slopes), site.y.nonzero()[0]
+        if (
+            self.pairs
+        ):  # Only the steepest may enter. With no pairs, all do: that is sure to descend.
+            sizes = _keep_largest(sizes * (sizes > sizes[support].max()), sizes, len(support) + 2)
+        free = np.union1d(support, sizes.nonzero()[0])
+        frame = _basis(np.vstack([self.normals[:, free], _unit_rows(site.y[None, free])]))
+        y, inverse = site.y[free], self._inverse(free, frame)
+        signs, move = np.sign(np.where(y != 0, y, -slopes[free])), -inverse(slopes[None, free])[0]
+        near = _largest(-signs * move / (np.abs(y) + _TINY), _MOST_STOPS)
+        near = near if (signs * (y + move) < 0).any() else near[:1]
+        columns, step = inverse(1.0 * (near[:, None] == np.arange(len(y)))), np.zeros(len(y))
+        for _ in range(len(near) + 1):
+            reaches = np.where(signs * move < 0, np.maximum(-(y + step) / move, 0), math.inf)
+            step += min(reach := reaches.min(), 1) * move
+            if reach >= 1:
+                break
+            signs[j := reaches.argmin()] = 0
+            column = columns[near == j].ravel()
+            if not len(column) or not column[j] > 0:
+                break
+            move = (1 - reach) * (move - move[j] / column[j] * column)
+            columns = columns - np.outer(columns[:, j] / column[j], column)
+        # Rounding in the model must not move the stopped weights, or spoil the constraints.
+        step[signs == 0] = -y[signs == 0]
+        step[signs != 0] -= np.linalg.lstsq(frame[:, signs != 0], frame @ step, rcond=_DEPENDENT)[0]
+        return _embed(step, free, len(slopes)) * (
+            norm(frame @ step) < _DEPENDENT * norm(step) > _DEPENDENT**2 * norm(y)
+        )
+
+    def _inverse(self, free: Array, frame: Array) -> _Solver:
+        """Return the inverse Hessian on the free weights, within the constraints."""
+        solve: _Solver = lambda X: _project(X, frame)
+        if not self.pairs:
+            return partial(_two_loop, pairs=[], solve=solve)
+        if len(free) <= _NARROW_SUPPORT:
+            metric = self.problem.block_of_C(free) + _SUPPORT_RIDGE * np.eye(len(free))
+            solve = _within(np.linalg.inv(metric).__rmatmul__, frame)
+        kept = [p for p in self.pairs if norm(p.step[free]) >= _SAME_FACE * norm(p.step)]
+        rows = _project(
+            np.array([[p.step[free], p.change[free]] for p in kept or [self.pairs[-1]]]), frame
+        )
+        pairs = [pair for step, change in rows for pair in _pair(step, step, change)]
+        return partial(_two_loop, pairs=pairs, solve=solve)
+
+
+class _FittedMemory(_Memory):
+    """For a smooth cost. All the weights move, in a metric whose ridge is fitted to the steps."""
 
     ridge: float
 
     def __init__(self, cost: _BlackBox) -> None:
-        self.normals, self.factoriser = cost.normals, _Factoriser(cost.problem)
-        self.pairs: deque[_Pair] = deque(maxlen=_MEMORY)
-        self.learnt = 0
+        super().__init__(cost)
+        self.factoriser, self.learnt = _Factoriser(cost.problem), 0
         self.solve: _Solver = lambda X: _project(X, cost.normals)
         self._factorise(_LEAST_RIDGE)
 
     def step(self, site: _Site, slopes: Array) -> Array:
-        step, weights = -slopes, []
-        for pair in reversed(self.pairs):
-            weights.append(pair.step @ step / pair.curvature)
-            step -= weights[-1] * pair.change
-        if self.pairs:
-            last = self.pairs[-1]
-            step, solved = self.solve(np.array([step, last.change]))
-            step *= last.curvature / (last.change @ solved)
-        else:  # Nothing is known of the curvature, so go half way round to the far side.
-            step = self.solve(step[None])[0]
-            step /= math.sqrt(max(-slopes @ step, _TINY))
-        for pair, weight in zip(self.pairs, reversed(weights), strict=True):
-            step += (weight - pair.change @ step / pair.curvature) * pair.step
+        step = -_two_loop(slopes[None], self.pairs, self.solve)[0]
         return _project(step - (site.Cy @ step) * site.y, self.normals)
 
     def learn(self, step: Array, C_step: Array, change: Array) -> None:
-        if (curvature := step @ change) > _LEAST_CURVATURE * norm(step) * norm(change):
-            self.pairs.append(_Pair(step, _project(C_step, self.normals), change, curvature))
+        super().learn(step, C_step, change)
         self.learnt += 1
         if self.pairs and self.learnt >= _FIRST_FIT and self.learnt.bit_count() == 1:
             ridge = self._fitted_ridge()
@@ -1022,137 +1153,6 @@ class _InverseModel:
                 return
             if (ridge := ridge * _SIGMA_GROWTH) > 1:
                 raise _not_definite(self.factoriser.problem.D, "w'Cw is negative for some w")
-
-
-def _search_kinked(cost: _BlackBox, site: _Site) -> _Ending:
-    """Descend roughly from several sparse starts, and then all the way from the best."""
-    origin = _first_basis(cost.normals, np.ones(cost.problem.N))
-    starts = [_keep_largest(site.y, np.abs(site.y), _FIRST_SUPPORT)]
-    if _is_sparse(cost.start.y):
-        starts.append(cost.start.y)
-    if restarts := round(_RESTARTS * cost.options.effort):
-        starts += _sparse_starts(cost, site, restarts)
-    rough = [_KinkedDescent(cost, origin, y).run(_ROUGH_KINKED).site for y in starts]
-    best = min([*rough, site], key=lambda found: found.E)
-    return _KinkedDescent(cost, origin, best.y).run(cost.goal)
-
-
-def _sparse_starts(cost: _BlackBox, site: _Site, count: int) -> list[Array]:
-    """Return the cheapest single points, and a few of the points where the site's Cy peaks."""
-    N = cost.problem.N
-    screened = _shortlist(cost.problem, site.Cy[None], _SCREENED, 0.5)
-    singles = [_embed(np.copysign(1, site.Cy[j : j + 1]), j[None], N) for j in screened]
-    sites = (cost.at(_project(y, cost.normals)) for y in singles)
-    order = np.argsort([found.E for found in sites])
-    peaks = [_keep_largest(site.Cy, np.abs(site.Cy), 2**k) for k in range(count // 3)]
-    return [singles[j] for j in order[: count - len(peaks)]] + peaks
-
-
-class _KinkedDescent:
-    """The active-set descent on a user's cost, with the slopes at the zeros from either side."""
-
-    site: _Site
-
-    def __init__(self, cost: _BlackBox, origin: _Basis, y: Array) -> None:
-        self.cost, self.iterate = cost, _enter(origin, y.copy())
-        _restore_basic_weights(self.iterate)
-        self.iterate.signs[:] = np.sign(self.iterate.y)
-        self._settle(cost.at(self.iterate.y))
-        self.model = _DirectModel(cost.problem, self.site)
-
-    def run(self, goal: float) -> _Ending:
-        cost, stop, optimality = self.cost, _Stop.STALLED, math.inf
-        limit = max(_RUNAWAY * _TAME, 2 * cost.problem.magnitude(self.site.y))
-        for steps_left in range(cost.steps * cost.options.Nit, -1, -1):
-            if self.site.E == math.inf:
-                break
-            slopes, optimality = self._steepest_slopes()
-            if optimality <= goal or not steps_left:
-                stop = _Stop.STATIONARY if optimality <= goal else _Stop.ITERATION_LIMIT
-                break
-            if not self._step(slopes):
-                break
-            if cost.problem.magnitude(self.site.y) > limit:
-                stop, optimality = _Stop.RUNAWAY, self._steepest_slopes()[1]
-                break
-        if len(cost.normals):
-            _remove_perturbation(self.iterate)
-            self.site = cost.at(self.iterate.y)
-        return _Ending(self.site, optimality, stop)
-
-    def _settle(self, site: _Site) -> None:
-        """Move to the site, update the active set, and take the slopes to either side."""
-        y, order = self.iterate.y, np.empty(len(site.y), np.intp)
-        y[:] = np.nan_to_num(site.y)
-        self.active = order[: _settle_active_set(self.iterate, order)]
-        self.site = site if np.array_equal(y, site.y) else self.cost.at(y)  # It was perturbed.
-        self.above, self.below = map(self.site.slopes, self.cost.sides(self.site.y, y == 0))
-
-    def _steepest_slopes(self) -> tuple[Array, float]:
-        """Return the slope along each edge, on the side that descends, and the optimality."""
-        _, signs, basis, tableau = self.iterate
-        up, down = np.array([self.above, self.below]) - self.above[basis] @ tableau
-        slopes = np.where(signs == 0, np.clip(0, np.minimum(down, up), up), up)
-        beside_kinks = _KINK_SHARE * np.abs(slopes).max() / ((up - down).max() or math.inf)
-        return slopes, max(self.cost.optimality(self.site, slopes), beside_kinks)
-
-    def _step(self, slopes: Array) -> bool:
-        """Say whether there is a next step to try."""
-        site, signs = self.site, self.iterate.signs
-        steepness = np.where(signs == 0, np.abs(slopes), 0)
-        entering = _largest(steepness, 2 + len(self.active) // 3)
-        entering = entering[steepness[entering] > np.abs(slopes[self.active]).max() / 2]
-        signs[entering], active = -np.sign(slopes[entering]), np.append(self.active, entering)
-        step = _embed(self.model.step(self.iterate, active, site, slopes), active, len(signs))
-        reach = np.where(signs * step < 0, -site.y / step, _LONGEST_STEP).min()
-        if not (new := self.cost.search_line(site, step, slopes @ step, reach)[0]):
-            signs[entering], had_memory = 0, len(self.model.rows) > 0
-            self.model = _DirectModel(self.cost.problem, site)
-            return had_memory
-        # Compare slopes on the side where the step was, so that no kink enters the model.
-        is_below = signs < 0
-        before = np.where(is_below, self.below, self.above)
-        self._settle(new)
-        change = np.where(is_below, self.below, self.above) - before
-        self.model.learn(self.site.y - site.y, self.site.Cy - site.Cy, change)
-        return True
-
-
-class _DirectModel:
-    """The Hessian of BFGS: ``factor * (C + ridge * I) + rows' diag(weights) rows``.
-
-    Unlike its inverse, it can be restricted to any active set.
-    """
-
-    def __init__(self, problem: _Problem, site: _Site) -> None:
-        self.problem, self.rows, self.weights = problem, np.empty((0, problem.N)), np.empty(0)
-        self.factor = max(abs(site.y @ site.G), np.abs(site.slopes()).max(), _TINY)
-
-    def learn(self, step: Array, C_step: Array, change: Array) -> None:
-        if len(self.rows) >= 2 * _KINKED_MEMORY:
-            self.rows, self.weights = self.rows[:0], self.weights[:0]
-        product = self.factor * (C_step + _KINKED_RIDGE * step)
-        product += self.rows @ step * self.weights @ self.rows
-        expected, found = step @ product, step @ change
-        if found < _DAMPING * expected:
-            change = product + (1 - _DAMPING) * expected / (expected - found) * (change - product)
-        if expected > 0:
-            self.rows = np.vstack([self.rows, product, change])
-            self.weights = np.append(self.weights, [-1 / expected, 1 / (step @ change)])
-
-    def step(self, iterate: _Iterate, active: Array, site: _Site, slopes: Array) -> Array:
-        M, rows = len(iterate.basis), self.rows[:, active]
-        hessian = self.factor * self.problem.block_of_C(active)
-        hessian += rows.T * self.weights @ rows + self.factor * _KINKED_RIDGE * np.eye(len(active))
-        edges = -iterate.tableau.take(active[M:], axis=1)
-        Z = np.vstack([edges, np.eye(len(active) - M)])
-        reduced = Z.T @ hessian @ Z
-        shifts = np.full(len(reduced), _KINKED_RIDGE * self.factor)
-        model = _Model(reduced, shifts, site.Cy[active] @ Z, edges)
-        factor, step = np.empty(reduced.shape), np.empty(len(active))
-        _convexify(model, 0.0, factor, _POTF2)
-        _walk(model, factor, iterate, active, slopes, step)
-        return step
 
 
 # ---- 5. be > 0: the search among local minima ---------------------------------------------------
@@ -1323,7 +1323,7 @@ class _Search:
             if end.stop is _Stop.RUNAWAY:
                 y, stop = start, end.stop
                 break
-            _remove_perturbation(iterate)
+            _remove_perturbation(iterate, problem.be)
             y, signs = working_set.embed(iterate.y), working_set.embed(iterate.signs)
             point = problem.on_ellipsoid(y)
             excesses, optimality = _check(self.ellipsoid, point, signs)
@@ -1342,12 +1342,12 @@ class _Search:
         """Drop the least useful weights in rounds, descend on the rest, and return the best."""
         problem, options, working_set = self.problem, self.options, self.working_set.revised(y != 0)
         goal, limit = _ROUGH * options.goal(_STATIONARY), max(self.limit, 2 * problem.magnitude(y))
-        price = _REDUCED_PRICES[len(self.corrections) > 0]
+        price = _REDUCED_PRICES[len(self.corrections) > 0] / max(options.effort, 1)
         y, rounds, count = y[working_set.members], [], problem.N + 1
         while y.any():
             iterate = working_set.enter(y)
             end = working_set.descend(iterate, goal, options.Nit_inner, limit, admit=False)
-            _remove_perturbation(iterate)
+            _remove_perturbation(iterate, problem.be)
             if np.count_nonzero(y) >= count:  # The constraints need all that are left.
                 break
             count = int(np.count_nonzero(y))
@@ -1605,7 +1605,7 @@ def _find_partners(
 
 _LEAST_PIVOT = 1e-9  # A smaller entry of the tableau may be rounding.
 _WORST_TABLEAU = 30.0  # A larger entry on an active point shows that it would make a better basis.
-_PERTURBATION = 1e-10  # A basic weight is never zero, but this small, so that no steps can cycle.
+_PERTURBATION = 1e-9  # A basic weight is never zero, but this times be, so that no steps can cycle.
 _PERTURBATION_SPREAD = 100.0  # Pivots pass that on to other weights, up to this much larger.
 _VANISHED = 1e-12  # A weight that cancels down to this share is zero.
 _FIRST_SHIFT = 4.0**-3  # The least share of the concave part that makes the model convex,
@@ -1658,6 +1658,10 @@ class _Iterate(NamedTuple):
     tableau: Array
 
 
+for _kind in (_Blocks, _Iterate):  # numba's fast dispatch tells tuples apart by their names alone.
+    _kind.__name__ += f" of {__name__}"
+
+
 class _Terms(NamedTuple):
     """The cost's ingredients at an iterate that has y'Cy = 1."""
 
@@ -1699,10 +1703,13 @@ def _enter(origin: _Basis, y: Array) -> _Iterate:
     return _Iterate(y, np.empty(len(y)), basis, tableau)
 
 
-def _remove_perturbation(iterate: _Iterate) -> None:
+def _remove_perturbation(iterate: _Iterate, be: float) -> None:
     """Meet the constraints exactly, with zeros where only the perturbation left a weight."""
-    _restore_basic_weights(iterate)
-    y, least = iterate.y, _PERTURBATION_SPREAD * _PERTURBATION * norm(iterate.y)
+    iterate.y[iterate.basis] -= iterate.tableau @ iterate.y
+    y, least = (
+        iterate.y,
+        max(_PERTURBATION_SPREAD * _PERTURBATION * min(be, 1), base.EPS) * norm(iterate.y),
+    )
     keep = np.abs(y) > least
     if len(iterate.basis) and y[~keep].any():
         cleaned = _project(y[keep], _basis(iterate.tableau[:, keep]))
@@ -1736,7 +1743,7 @@ def _newton_descent(
     for j in range(size):
         iterate.signs[j], last_y[j] = np.sign(y[j]), y[j]
     while True:
-        count = _settle_active_set(iterate, order)
+        count = _settle_active_set(iterate, order, blocks.be)
         terms = _normalise(blocks, y, order[:count], Cy, Dy)
         if not (0 < terms.magnitude < limit and -terms.quadratic < _RUNAWAY * limit):
             for j in range(size):
@@ -1776,7 +1783,7 @@ def _pivot(tableau: Array, basis: Array, row: int, column: int) -> None:
     basis[row] = column
 
 
-@base.jit
+@base.inner
 def _restore_basic_weights(iterate: _Iterate) -> None:
     """Set the basic weights so that the constraints hold."""
     y, _, basis, tableau = iterate
@@ -1788,8 +1795,8 @@ def _restore_basic_weights(iterate: _Iterate) -> None:
         y[basis[row]] = weight if abs(weight) > least else 0.0
 
 
-@base.jit
-def _settle_active_set(iterate: _Iterate, order: Array) -> int:
+@base.inner
+def _settle_active_set(iterate: _Iterate, order: Array, be: float) -> int:
     """List the active set in `order`, the basis first, and return its size.
 
     A weight that has reached zero leaves. If it is basic, an active point takes its place. Where
@@ -1797,7 +1804,7 @@ def _settle_active_set(iterate: _Iterate, order: Array) -> int:
     """
     y, signs, basis, tableau = iterate
     M = count = len(basis)
-    tiny = _PERTURBATION * math.sqrt(_dot(y, y))
+    tiny = _PERTURBATION * min(be, 1.0) * math.sqrt(_dot(y, y))
     for row in range(M):
         order[row] = basis[row]
     for j in range(len(y)):
@@ -1953,12 +1960,13 @@ def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Ter
     return _Model(hessian, concavity, normal, edges)
 
 
-@base.jit
+@base.inner
 def _convexify(model: _Model, last_shift: float, factor: Array, potrf: Any) -> float:
     """Fill in the Cholesky factor, after the least shift that works. Return that shift."""
     shift = last_shift / _SHIFT_GROWTH if last_shift > _FIRST_SHIFT else 0.0
-    triangle, size, failed = np.empty(1, np.uint8), np.empty(1, np.intc), np.empty(1, np.intc)
-    triangle[0], size[0], failed[0] = _UPPER, len(factor), 1
+    # A LAPACK with 32-bit integers uses their low halves, as numba's targets are little-endian.
+    triangle, size, failed = np.empty(1, np.intp), np.empty(1, np.intp), np.empty(1, np.intp)
+    triangle[0], size[0], failed[0] = _UPPER, len(factor), 0
     while shift < math.inf:
         for a in range(len(factor)):
             for b in range(a + 1):
@@ -1972,7 +1980,7 @@ def _convexify(model: _Model, last_shift: float, factor: Array, potrf: Any) -> f
     return shift
 
 
-@base.jit
+@base.inner
 def _walk(
     model: _Model, factor: Array, iterate: _Iterate, active: Array, gradient: Array, step: Array
 ) -> int:
@@ -2339,7 +2347,7 @@ class _Subspace:
         self.latest = self.latest[:0]
 
     def _extend(self, vectors: Array) -> bool:
-        rows = _basis(_unit_rows(vectors), self.normals, self.basis[0])
+        rows = _basis(_unit_rows(vectors * self.problem.is_live), self.normals, self.basis[0])
         self._append(rows)
         return len(rows) > 0
 
@@ -2458,7 +2466,7 @@ class _Factoriser:
 
     def _sparse_solver(self, sigma: float, ridges: Array) -> _Solver | None:
         C, D = self._sparse
-        shifted = (D - sigma * C + scipy.sparse.diags(ridges)).T.tocsc()
+        shifted = (D - sigma * C + scipy.sparse.dia_array((ridges[None], [0]), C.shape)).T.tocsc()
         try:  # With no pivoting it is a Cholesky factorisation, and U shows the inertia.
             lu = splu(shifted, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
         except RuntimeError:
@@ -2469,7 +2477,7 @@ class _Factoriser:
     @cached_property
     def _sparse(self) -> list[Any]:
         pair = self.problem.C, self.problem.D
-        return [scipy.sparse.csr_matrix(M.A if M.is_symmetric else (M.A + M.A.T) / 2) for M in pair]
+        return [scipy.sparse.csr_array(M.A if M.is_symmetric else (M.A + M.A.T) / 2) for M in pair]
 
 
 def _shortlist(problem: _Problem, features: Array, size: int, share: float) -> Array:
@@ -2531,14 +2539,6 @@ def _minimise_classic(ellipsoid: _Ellipsoid, start: Array, options: _Options) ->
     return log
 
 
-class _Ellipse(NamedTuple):
-    """The built-in cost along cos(angle) * point + sin(angle) * tangent."""
-
-    point: Array
-    tangent: Array
-    be: float
-
-
 class _ConjugateGradients:
     """The state of the iteration. `point` holds w, Cw and Dw, carried along to save products."""
 
@@ -2573,7 +2573,7 @@ class _ConjugateGradients:
         if self.problem.cost:
             angle = _search_ellipse(self._user_cost_along, *search)
         else:
-            angle = _search_ellipse_compiled(_Ellipse(self.point, tangent, self.be), *search)
+            angle = _search_ellipse_compiled((self.point, tangent, self.be), *search)
         _rotate(self.point, tangent, angle, length, self.direction)
         self.steps += 1
         if self.steps % _REFRESH:
@@ -2640,20 +2640,23 @@ def _conjugate(
     square, beta = _dot(g, g), 0.0
     if not restart:
         _project_in_place(old, frame)
-        _project_in_place(d, frame)
         beta = max((square - _dot(g, old)) / old_square, 0.0)
         if beta * _dot(d, g) >= square:  # It would lead uphill.
             beta = 0.0
     for i in range(len(g)):
         d[i] = beta * d[i] - g[i]
+    _project_in_place(d, frame)  # Afterwards, as that difference can cancel.
     return math.sqrt(square)
 
 
 @base.inner
 def _project_in_place(v: Array, rows: Array) -> None:
     for _ in range(2):  # A vector close to the span of the rows cancels in the first round.
+        before = _dot(v, v)
         for row in range(len(rows)):
             _add(v, -_dot(rows[row], v), rows[row])
+    if 4 * _dot(v, v) < before:  # If it cancels again, it was only rounding, along the rows.
+        v[:] = 0.0
 
 
 @base.jit
@@ -2671,7 +2674,7 @@ def _rotate(point: Array, tangent: Array, angle: float, length: float, direction
 
 
 def _along(curve: Any, angle: float) -> tuple[float, float]:
-    """Return the cost and its slope on an `_Ellipse`, or on a user's cost as a function."""
+    """Return the cost and its slope on an ellipse, or on a user's cost as a function."""
     return curve(angle) if callable(curve) else _along_ellipse(curve, angle)
 
 
@@ -2686,7 +2689,8 @@ def _along_compiled(curve: Any, angle: float) -> Any:
 
 
 @base.inner
-def _along_ellipse(ellipse: _Ellipse, angle: float) -> tuple[float, float]:
+def _along_ellipse(ellipse: tuple[Array, Array, float], angle: float) -> tuple[float, float]:
+    """Return the built-in cost and its slope at cos(angle) * point + sin(angle) * tangent."""
     (point, tangent, be), cos, sin = ellipse, math.cos(angle), math.sin(angle)
     l1 = l2 = quadratic = slope_l1 = half_slope_l2 = half_slope = 0.0
     for i in range(point.shape[1]):
@@ -2776,6 +2780,7 @@ class _Stop(enum.IntEnum):
     ZERO_GRADIENT = enum.auto()
     ITERATION_LIMIT = enum.auto()
     STALLED = enum.auto()
+    NONSMOOTH = enum.auto()
     RUNAWAY = enum.auto()
     UNBOUNDED = enum.auto()
     TOO_WIDE = enum.auto()
@@ -2789,6 +2794,10 @@ _MESSAGES = {
     _Stop.ZERO_GRADIENT: "Stopped where the projected gradient is zero",
     _Stop.ITERATION_LIMIT: "Not converged: reached the iteration limit Nit",
     _Stop.STALLED: "Not converged: stalled, with no lower point that rounding can tell apart",
+    _Stop.NONSMOOTH: (
+        "Not converged: stalled on errfun's kinks. Only kinks at the zeros of single weights can be "
+        "resolved: smooth any others, as of a group lasso"
+    ),
     _Stop.RUNAWAY: (
         "Not converged: the cost falls as weights on nearly dependent points grow and cancel. This "
         "is the best point before that. Add a ridge to D, use max_support, or ask for fewer "
@@ -2977,7 +2986,8 @@ _UNDERFLOW = 1e-305  # A smaller diagonal entry has lost digits, and its inverse
 _LEAST_UNIT = 1e-8  # Of a typical quotient D_ii / C_ii, in case the lowest is near zero.
 _MOST_NOISE = 0.03  # Weights may cancel until noise is this share of y'Cy.
 _UNCERTAIN = 0.1  # A result is refused if noise may be this share of its cost,
-_NEGLIGIBLE = 1e-5  # unless it is below this share of the problem's scale, where a cost is zero.
+_NEGLIGIBLE = 1e-5  # unless the cost is zero: to this share of the problem's scale, and also
+_ZERO_NOISES = 1e4  # to this multiple of the noise, which weights that cancel would exceed.
 _CONSTRAINT_ERROR = 3e-8  # With this rounding in y'Cy, the constraints hold to seven digits.
 # Rows of C and D that differ by less than these shares of the rows' spread belong to duplicates.
 # They allow for the ridges that are added to kernels, which are larger on D.
@@ -3195,7 +3205,9 @@ class _Problem:
         # Weights that spoil the constraints must have more than a low penalty to show for it.
         holds = base.EPS * self.magnitude(y) < _CONSTRAINT_ERROR
         cost = quadratic + (self.be * _penalty(y * self.scale) if holds else 0)
-        if uncertainty > max(_UNCERTAIN * cost, _NEGLIGIBLE * max(largest_cost, 1)):
+        if uncertainty > max(
+            _UNCERTAIN * cost, min(_NEGLIGIBLE, _ZERO_NOISES * noise) * max(largest_cost, 1)
+        ):
             raise ValueError(
                 f"C and D have too few digits for a component whose cost is {cost * self.unit:.2g} "
                 f"in magnitude, which noise may move by {uncertainty * self.unit:.2g}. Ask for "
@@ -3232,11 +3244,15 @@ class _Problem:
         return originals
 
     @cached_property
+    def is_live(self) -> Array:
+        """Mark the points whose rows are not null."""
+        products = np.abs(self.probe[1:])
+        return (products > _NULL_ROW * products.max(axis=1, keepdims=True)).any(axis=0)
+
+    @cached_property
     def is_distinct(self) -> Array:
         """Mark the points that may take a weight: no later duplicate, and none with null rows."""
-        products = np.abs(self.probe[1:])
-        is_null = (products <= _NULL_ROW * products.max(axis=1, keepdims=True)).all(axis=0)
-        return (self.originals == np.arange(self.N)) & ~is_null
+        return (self.originals == np.arange(self.N)) & self.is_live
 
     def on_distinct(self, y: Array) -> Array:
         """Add up the weights on duplicates, and drop those on null points."""

@@ -130,3 +130,18 @@ def linear_pca(X):
     """C and D for the variance of a linear kernel, and the eigenvalues that they should give."""
     K = X @ X.T
     return K, problems.pca(K)[1] / len(K), -np.linalg.eigvalsh(np.cov(X.T, bias=True))[::-1]
+
+
+def raw_units(seed):
+    """Ask for ever more components of columns in very different units. None may be noise."""
+    rng = np.random.default_rng(seed)
+    X = rng.standard_normal((200, 5)) * 10 ** rng.uniform(-2, 5, 5)
+    C, D, expected = linear_pca(X - X.mean(axis=0))
+    for count in range(1, 6):
+        try:
+            found = problems.components(C, D, 0, count)
+        except ValueError:
+            assert expected[count - 1] > 1e-5 * expected[0], "refused, though it is clear of noise"
+            return "raw_units", "", "refused"
+        np.testing.assert_allclose(found.costs, expected[:count], rtol=0.1)
+    return "raw_units", "", "converged"

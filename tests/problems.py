@@ -106,11 +106,16 @@ def small_pca(N=60, seed=0):
     return randn(seed, N), *pca(K), 0.02 * pca_eigenvalue(K)
 
 
+def banded(N, diagonal=1.0, beside=0.0):
+    rows = np.ones((3, N)) * beside
+    rows[1] = diagonal
+    return scipy.sparse.dia_array((rows, [-1, 0, 1]), (N, N)).tocsr()
+
+
 def tridiagonal(N, disorder=0.1, seed=0):
     """A finite-element mass matrix, and a stiffness matrix with a random potential."""
-    C = scipy.sparse.diags([1 / 6, 4 / 6, 1 / 6], [-1, 0, 1], (N, N), format="csr")
     diagonal = 2 + disorder * np.random.default_rng(seed).random(N)
-    return C, scipy.sparse.diags([-1.0, diagonal, -1.0], [-1, 0, 1], (N, N), format="csr")
+    return banded(N, 4 / 6, 1 / 6), banded(N, diagonal, -1.0)
 
 
 def matvec_only(A):

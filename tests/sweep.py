@@ -1,4 +1,4 @@
-"""Random problems, many of them nasty, and ordinary data. Run all 3,400: python tests/sweep.py"""
+"""Random problems, many of them nasty, and ordinary data. Run them all: python tests/sweep.py"""
 
 import sys
 import warnings
@@ -13,6 +13,7 @@ import scipy.linalg
 import ordinary
 import problems
 import yardstick
+from errsokm import errsokm
 from hecgd import ConvergenceWarning
 
 
@@ -93,7 +94,10 @@ def check(seed):
         result = problems.solve(rng.standard_normal(N), C, D, be, W, method=method)
     assert np.isfinite(result.plg).all() and np.isfinite(result.optimality)
     problems.assert_descends(result, D, be)
-    assert problems.violation(result.plg, C, W) <= (1e-9 if family in WELL_CONDITIONED else 1e-3)
+    # Where weights cancel, rounding in w'Cw grows with the sum of its terms.
+    terms = (np.abs(result.plg) * (np.abs(C) @ np.abs(result.plg))).sum(axis=0).max()
+    allowed = 1e-9 if family in WELL_CONDITIONED else min(1e-9 + 1e-14 * terms, 1e-3)
+    assert problems.violation(result.plg, C, W) <= allowed
     if method == "auto" and result.converged and be:
         C, symmetric, weights = problems.distinct(C, symmetric, np.c_[result.w, W])
         assert yardstick.optimality(weights[:, 0], C, symmetric, be, weights[:, 1:]) <= 1e-5
@@ -103,7 +107,34 @@ def check(seed):
     return family.__name__, method, "converged" if result.converged else result.message[:50]
 
 
+def symmetric(seed):
+    """Run "classic" where the projected gradient is often nothing but rounding."""
+    rng, seen = np.random.default_rng(seed), []
+    N = rng.integers(2, 9)
+    C = np.diag(rng.choice([1.0, 1 + seed % 2], N))
+    D = np.diag(rng.choice([seed % 3 // 2, seed % 3 > 0], N)) + float(seed % 5 == 0)
+    w = np.ones(N) if seed % 4 else rng.choice([1.0, 0, -1], N)
+    W = rng.choice([0.0, 0, 1, -1], (N, rng.integers(min(3, N))))
+    if np.linalg.matrix_rank(np.c_[W, w]) == (np.linalg.matrix_rank(W) if W.size else 0):
+        return "symmetric", "classic", "no start"
+
+    def errfun(w, D, be):
+        seen.append(w)
+        return errsokm(w, D, be)
+
+    fields = {"method": "classic", "reduction": seed % 7 < 4, "symmetry": seed % 11 < 6}
+    be, cost = rng.choice([0, 0.01, 1]), errfun if seed % 13 < 6 else None
+    points = problems.solve(w, C, D, be, W, errfun=cost, **fields).plg
+    assert problems.violation(np.column_stack([points, *seen]), C, W[:, W.any(axis=0)]) < 1e-9
+    return "symmetric", "classic", "admissible"
+
+
 if __name__ == "__main__":
-    for judge, count in ((check, 1000), (ordinary.check, 2400)):
+    for judge, count in (
+        (check, 1000),
+        (ordinary.check, 2400),
+        (symmetric, 3000),
+        (ordinary.raw_units, 300),
+    ):
         for ending, times in sorted(Counter(map(judge, range(count))).items()):
             print(f"{times:4d}", *ending, flush=True)

@@ -181,6 +181,39 @@ def test_errsokm_plus_a_term_on_an_operator():
     assert yardstick.optimality(result.w, C, D + ridge * np.eye(100), be) <= 1e-3
 
 
+@pytest.mark.parametrize("M", [0, 3])
+def test_an_l1_cost_with_a_wide_support_takes_few_calls(M):
+    D = -np.corrcoef((randn(0, 200, 5) @ randn(1, 5, 600) + 3 * randn(2, 200, 600)).T)
+    cost = Counted(lambda w, D, be: (w @ D @ w + be * np.abs(w).sum(), 2 * D @ w + be * np.sign(w)))
+    W = np.linalg.eigh(D)[1][:, :M]
+    result = solve(np.ones(600), np.eye(600), D, 0.4, W, errfun=cost)
+    assert result.converged and cost.calls < 500 and 400 < np.count_nonzero(result.w) < 600
+    on, normals = result.w != 0, np.c_[W, result.w]
+    slopes = cost(result.w, D, 0.4)[1]
+    slopes -= normals @ np.linalg.lstsq(normals[on], slopes[on], rcond=None)[0]
+    assert np.abs(slopes[on]).max() < 1e-4 and np.abs(slopes).max() <= 0.4 + 1e-4
+    assert violation(result.plg, np.eye(600), W) < 1e-10
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_group_lasso_ends_promptly_and_says_why(seed):
+    def group(w, D, be):
+        lengths = np.linalg.norm(w.reshape(-1, 4), axis=1)
+        return w @ D @ w + be * lengths.sum(), 2 * D @ w + be * w / (lengths.repeat(4) + 1e-300)
+
+    (w, C, D, _), cost = small_pca(40, seed), Counted(group)
+    with pytest.warns(RuntimeWarning, match="kinks.*group lasso"):
+        solve(w, C, D, 1.0, errfun=cost)
+    assert cost.calls < 20_000
+
+
+@pytest.mark.parametrize("Nit", [1, 2, 3])
+def test_nit_bounds_the_log(Nit):
+    with pytest.warns(RuntimeWarning, match="Nit"):
+        result = solve(*small_pca(), Nit=Nit, Nit_inner=1, errfun=wrapped)
+    assert len(result.elg) <= Nit + 1
+
+
 def test_a_smooth_cost_is_never_probed_for_kinks():
     smallest = []
 

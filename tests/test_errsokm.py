@@ -58,7 +58,7 @@ def test_matvec_is_enough_only_for_a_symmetric_operator():
         ([0, 0], np.eye(2), 1, "w is all zeros"),
         ([1, np.nan], np.eye(2), 1, "w holds NaN"),
         ([1, 0], [[1, 0], [0, np.inf]], 1, "D holds NaN or Inf"),
-        ([1, 0], scipy.sparse.diags([1, np.nan]), 1, "D holds NaN or Inf"),
+        ([1, 0], scipy.sparse.csr_array(np.diag([1, np.nan])), 1, "D holds NaN or Inf"),
         ([1, 0], np.eye(3), 1, "D has shape"),
         (np.eye(2), np.eye(4), 1, "w must be a vector"),
         ([1, 0], np.eye(2), -1, "be must be"),

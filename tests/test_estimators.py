@@ -244,7 +244,7 @@ def test_one_channel_in_larger_units_hides_nothing(alpha, units):
 @pytest.mark.parametrize("kernel", ["rbf", "linear", "cosine"])
 @kinds
 def test_sparse_rows_give_the_model_of_dense_ones(kind, kernel):
-    X = scipy.sparse.random(60, 30, density=0.3, random_state=0, format="csr")
+    X = scipy.sparse.csr_array(np.maximum(randn(1, 60, 30) - 0.5, 0))
     model, y = kind(2, max_support=None, kernel=kernel), randn(0, 60, 3)
     ours, theirs = (clone(model).fit(A, y).transform(A) for A in (X, X.toarray()))
     assert_same_up_to_sign(ours, theirs, 1e-5)

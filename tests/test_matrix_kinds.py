@@ -108,9 +108,9 @@ def test_dense_input_is_not_copied(fields, order):
 
 
 def test_a_sparse_pencil_with_a_wide_band():
-    line = scipy.sparse.diags([-1.0, 2, -1], [-1, 0, 1], (150, 150))
+    line = problems.banded(150, 2.0, -1.0)
     result = solve(
-        randn(0, 22_500), scipy.sparse.identity(22_500), scipy.sparse.kronsum(line, line), 0, Nit=1
+        randn(0, 22_500), problems.banded(22_500), scipy.sparse.kronsum(line, line), 0, Nit=1
     )
     assert result.converged
     assert_allclose(result.elg[-1], 8 * np.sin(np.pi / 302) ** 2, rtol=1e-9)
@@ -127,7 +127,7 @@ def test_kernel_pca_needs_few_products_and_no_factor():
 def test_reduction_of_a_long_dense_solution():
     v = np.linspace(0, 1, 3000)
     column = aslinearoperator(v[:, None])
-    C, tol = scipy.sparse.identity(3000), [1e-4, 1e-4, 0.2 / np.linalg.norm(v)]
+    C, tol = problems.banded(3000), [1e-4, 1e-4, 0.2 / np.linalg.norm(v)]
     result = solve(v + 1, C, -column @ column.T, 0, reduction=True, tol=tol)
     v[v < 0.2] = 0
     assert result.converged
@@ -138,5 +138,5 @@ def test_a_support_past_the_limit_is_reported(monkeypatch):
     monkeypatch.setattr("hecgd._MAX_SUPPORT", 400)
     ones = aslinearoperator(np.ones((7000, 1)))
     with pytest.warns(ConvergenceWarning, match="weights are not zero. Raise be"):
-        result = solve(randn(0, 7000), scipy.sparse.identity(7000), -ones @ ones.T, 1e-3)
+        result = solve(randn(0, 7000), problems.banded(7000), -ones @ ones.T, 1e-3)
     assert_allclose(result.elg[-1], -7000 + 7, rtol=1e-3)

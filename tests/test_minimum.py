@@ -220,6 +220,35 @@ def test_a_wide_support():
     assert np.count_nonzero(result.w) > 250
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_graph_with_isolated_nodes(seed):
+    A = np.triu(np.random.default_rng(seed).random((240, 240)) < 2 / 240, 1) * 1.0
+    C, linked = np.diag((A := A + A.T).sum(axis=1)), np.ix_(A.any(axis=1), A.any(axis=1))
+    found = problems.components(C, C - A, 0, 4)
+    assert found.converged and not found.W[~A.any(axis=1)].any()
+    assert_allclose(found.costs, scipy.linalg.eigvalsh((C - A)[linked], C[linked])[:4], atol=1e-12)
+
+
+@pytest.mark.parametrize("be", [1e-4, 1e-7, 1e-10])
+@pytest.mark.parametrize("M", [1, 2])
+def test_a_small_be_with_excluded_variables(M, be):
+    D = -np.corrcoef((randn(0, 100, 4) @ randn(1, 4, 20) + randn(2, 100, 20)).T)
+    result = solve(np.ones(20), np.eye(20), D, be, np.eye(20)[:, :M])
+    assert result.converged and not result.w[:M].any()
+    assert_allclose(result.w @ D @ result.w, np.linalg.eigvalsh(D[M:, M:])[0], rtol=1e-6)
+
+
+def test_the_only_admissible_point_is_a_minimum():
+    for seed in range(230, 250):
+        rng = np.random.default_rng(seed)
+        B, W = rng.standard_normal((8, 8)), rng.standard_normal((8, 7))
+        assert solve(np.ones(8), np.eye(8), B + B.T, 0.1, W).converged
+
+
+def test_classic_on_symmetric_problems():
+    assert sum(sweep.symmetric(seed)[2] == "admissible" for seed in range(400)) > 300
+
+
 @pytest.mark.parametrize("seed", range(90))
 def test_slice_of_the_sweep(seed):
     family, method, ending = sweep.check(seed)

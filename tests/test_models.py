@@ -18,7 +18,7 @@ def test_the_newton_model_matches_finite_differences(seed, M):
     origin = hecgd._first_basis(randn(seed + 2, M, N), np.ones(N))
     iterate, active = hecgd._enter(origin, randn(seed + 3, N)), np.empty(N, np.intp)
     hecgd._restore_basic_weights(iterate)
-    assert hecgd._settle_active_set(iterate, active) == N
+    assert hecgd._settle_active_set(iterate, active, be) == N
     y, gradient = iterate.y, np.empty(N)
     terms = hecgd._normalise(blocks, y, active, np.empty(N), np.empty(N))
     hecgd._reduce_gradient(blocks, iterate, active, terms, gradient)

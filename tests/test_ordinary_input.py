@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.sparse
+import sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 from sklearn.datasets import load_wine
@@ -56,6 +57,17 @@ def test_a_budget_as_large_as_the_rank_loses_nothing_far_from_the_origin(mean, e
         C, D, expected = linear_pca(randn(seed, 300, 5) * [3, 2, 1, 0.5, 0.3] + mean)
         found = components(C, D, 0, 3, max_support=5, effort=effort)
         assert_allclose(found.costs, expected[:3], rtol=1e-3)
+
+
+def test_a_component_that_is_noise_is_refused():
+    assert {ordinary.raw_units(seed)[2] for seed in range(30)} == {"refused", "converged"}
+
+
+@pytest.mark.parametrize("dtype", [float, np.float32])
+def test_a_true_zero_eigenvalue_is_returned(dtype):
+    A = kernel(sample("moons", 300)).astype(dtype)
+    found = components(np.eye(300), np.diag(A.sum(axis=1)) - A, 0, 2)
+    assert found.converged and abs(found.costs[0]) < 1e-6 * found.costs[1]
 
 
 @pytest.mark.parametrize("budget", [None, 25])
@@ -257,6 +269,27 @@ def test_an_operator_by_duck_typing(diagonal):
     D = type("Duck", (), members | {"matvec": lambda _, x: np.arange(1, 601) * x.ravel()})()
     assert_allclose(components(np.eye(600), D, 0, 2, max_support=4).costs, [1, 2])
     assert errsokm(np.ones(600), D, 0)[0] == 600 * 601 / 2
+
+
+def test_a_ducks_matmat_takes_the_blocks():
+    A, blocks = problems.spd(0, 300), []
+    members = {"shape": A.shape, "matvec": lambda _, x: A @ x}
+    D = type("Duck", (), members | {"matmat": lambda _, X: blocks.append(X.shape) or A @ X})()
+    assert_allclose(components(np.eye(300), D, 0, 3).costs, np.linalg.eigvalsh(A)[:3])
+    assert len(blocks) > 3
+
+
+@pytest.mark.parametrize("N", [3, 40])
+def test_a_matvec_that_takes_only_flat_vectors(N):
+    D = LinearOperator((N, N), lambda x: np.arange(1.0, N + 1) * x, dtype=float)
+    assert_allclose(components(np.eye(N), D, 0, 2).costs, [1, 2])
+
+
+@pytest.mark.parametrize("kind", ["COO", "GCXS"])
+def test_an_array_of_the_package_sparse(kind):
+    w, C, D, be = small_pca(20)
+    lazy = [getattr(sparse, kind).from_numpy(A) for A in (C, D)]
+    assert_allclose(solve(w, *lazy, be).w, solve(w, C, D, be).w, atol=1e-9)
 
 
 def test_an_operator_that_is_not_linear_is_refused():

@@ -1,5 +1,6 @@
 """Agreement with runs of the .m files, and the kit that records and judges them."""
 
+import re
 import runpy
 import shutil
 from functools import partial
@@ -14,7 +15,7 @@ import scipy.sparse
 import compare_runs
 import mirror
 from compare_runs import REFERENCE, checksum, judge, load_run
-from problems import randn, small_pca, spd
+from problems import randn, small_pca, solve, spd
 
 RUNS = sorted((REFERENCE / "runs").glob("*.mat"))
 KIT = REFERENCE / "kit"
@@ -47,7 +48,7 @@ def test_a_run_recorded_in_format_1_still_opens_whole():
 
 
 def verdicts_of_the_mirror(fault, monkeypatch):
-    monkeypatch.setattr(compare_runs, "default_margin", lambda run: 0.0)
+    monkeypatch.setattr(compare_runs, "default_margin", lambda run: (0.0, 0))
     monkeypatch.setattr(compare_runs, "hecgd", partial(mirror.hecgd, fault))
     monkeypatch.setattr(compare_runs, "errsokm", cost := partial(mirror.errsokm, fault))
     return (judge(load_run(path, compare_runs.COSTS | {"errsokm": cost})) for path in RUNS)
@@ -74,7 +75,7 @@ def own(tmp_path):
         "with W": {"W": W},
         "reduced": {"opt": reduction},
         "reduced with W": {"W": W, "opt": reduction},
-        "sparse C": {"C": scipy.sparse.csc_matrix(spd(0, 50)), "opt": {"errfun": "errsokm"}},
+        "sparse C": {"C": scipy.sparse.csc_array(spd(0, 50)), "opt": {"errfun": "errsokm"}},
     }
     for name, extra in problems.items():
         scipy.io.savemat(folder / f"{name}.mat", {"w": w, "C": C, "D": D, "be": be} | extra)
@@ -139,7 +140,7 @@ def test_files_that_are_not_runs_fail_by_name_and_hide_no_others(tmp_path, capsy
     whole = Path(shutil.copy(RUNS[0], tmp_path / "whole.mat")).read_bytes()
     partial_run = {k: v for k, v in scipy.io.loadmat(RUNS[0]).items() if k[0] != "_" and k != "plg"}
     scipy.io.savemat(tmp_path / "incomplete.mat", partial_run)
-    scipy.io.savemat(tmp_path / "future.mat", {"format_version": 2})
+    scipy.io.savemat(tmp_path / "future.mat", {"format_version": 3})
     (tmp_path / "empty.mat").touch()
     (tmp_path / "truncated.mat").write_bytes(whole[: len(whole) // 2])
     (tmp_path / "scrambled.mat").write_bytes(whole[:400] + whole[400:][::-1])
@@ -147,7 +148,7 @@ def test_files_that_are_not_runs_fail_by_name_and_hide_no_others(tmp_path, capsy
     assert compare_runs.main([str(tmp_path)]) == 1
     table = capsys.readouterr().out
     rows = {line.split()[0]: line for line in table.splitlines()}
-    causes = {"future": "is 2", "incomplete": "lacks plg", "hdf5": "-v7.3", "whole": " ok"}
+    causes = {"future": "is 3", "incomplete": "lacks plg", "hdf5": "-v7.3", "whole": " ok"}
     for name, cause in (
         causes | dict.fromkeys(["empty", "truncated", "scrambled"], "dama")
     ).items():
@@ -202,4 +203,59 @@ def test_whole_numbers_that_are_stored_as_small_integers(octave, tmp_path):
 def test_the_margin_is_meaningful_when_the_dense_eigenvalue_is_zero():
     run = load_run(REFERENCE / "runs" / "sfa_sparse.mat")
     run.D = run.D - scipy.linalg.eigvalsh(run.D, run.C)[0] * run.C
-    assert -1 <= compare_runs.default_margin(run) <= 0
+    assert -1 <= compare_runs.default_margin(run)[0] <= 0
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda w, D, be: compare_runs.cost_ripple(w, D, 0),
+        lambda w, D, be: (compare_runs.cost_ripple(w, D, be)[0], (D + D.T) @ w),
+    ],
+    ids=["no penalty", "none in the gradient"],
+)
+def test_a_cost_that_was_ported_wrongly_fails_whoever_wrote_the_m_files(mistake):
+    run = load_run(REFERENCE / "runs" / "ripple_whole.mat", {"cost_ripple": mistake})
+    run.source_hash = 0
+    assert "another cost or gradient" in str(judge(run))
+
+
+def test_format_1_shows_a_wrong_cost_by_its_log():
+    costs = {"cost_ripple": lambda w, D, be: compare_runs.cost_ripple(w, D, 0)}
+    run = load_run(Path(__file__).parent / "data" / "format_1.mat", costs)
+    assert "another cost or gradient" in str(judge(run))
+
+
+def test_the_margin_is_that_of_the_porters_call():
+    run = load_run(REFERENCE / "runs" / "page_pca_reduction_W.mat")
+    run.be /= 10
+    ours = solve(run.w0, run.C, run.D, run.be, run.W, run.opt)
+    plain = solve(run.w0, run.C, run.D, run.be, run.W)
+    assert np.count_nonzero(ours.w) < np.count_nonzero(plain.w)
+    assert judge(run).nonzeros == f"{np.count_nonzero(ours.w)}/{np.count_nonzero(run.w)}"
+
+
+@pytest.mark.parametrize(("closing", "text"), [(10, "ok: .*effort=10"), (1e3, "FAIL: margin")])
+def test_a_higher_minimum_fails_only_if_no_effort_closes_the_gap(closing, text, monkeypatch):
+    def margin(run, effort=1):
+        return 0.01 * (effort < closing), 5
+
+    monkeypatch.setattr(compare_runs, "default_margin", margin)
+    assert re.match(text, str(judge(load_run(RUNS[0]))))
+
+
+def test_no_problem_stops_the_recording_of_others(octave, tmp_path, capsys):
+    (own := tmp_path / "own").mkdir()
+    (own / "mine.m").write_text("function [E, G] = mine(w, D, be)\nE = D.b' * w; G = D.b;\nend\n")
+    (costs := tmp_path / "costs.py").write_text("def mine(w, D, be): return D['b'] @ w, D['b']\n")
+    opt = {"errfun": "mine", "symmetry": False, "verbose": False}
+    problem = {"w": [1.0, 1], "C": np.eye(2), "D": {"b": [[3.0], [4]]}, "be": 0, "opt": opt}
+    scipy.io.savemat(own / "struct.mat", problem)
+    scipy.io.savemat(own / "lacking.mat", {"w": 1})
+    scipy.io.savemat(own / "odd.mat", problem | {"C": "text"})
+    (own / "damaged.mat").write_text("?")
+    octave(RECORD, code=REFERENCE, out=tmp_path / "out", own=own)
+    assert compare_runs.main([str(tmp_path / "out"), "--costs", str(costs)]) == 1
+    rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
+    assert rows["own_struct"].endswith(" ok") and "must hold w, C, D" in rows["own_lacking"]
+    assert all("FAIL: the recording stopped" in rows[name] for name in ("own_odd", "own_damaged"))

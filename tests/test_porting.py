@@ -60,9 +60,9 @@ def unaligned(A, _):
 
 
 def split_entries(A, _):
-    A = scipy.sparse.coo_matrix(np.atleast_2d(A))
+    A = scipy.sparse.coo_array(np.atleast_2d(A))
     twice = np.tile(A.data / 2, 2), (np.tile(A.row, 2), np.tile(A.col, 2))
-    return scipy.sparse.coo_matrix(twice, A.shape)
+    return scipy.sparse.coo_array(twice, A.shape)
 
 
 def by_diagonals(A, _):

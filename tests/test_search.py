@@ -5,11 +5,11 @@ from functools import cache
 
 import numpy as np
 import pytest
-import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_digits
 
 import minima
+import problems
 import yardstick
 from problems import (
     assert_minimum,
@@ -109,12 +109,12 @@ def test_weights_do_not_cancel_on_close_points_where_a_tame_minimum_is_nearly_as
 def test_a_sparse_start_is_descended_from(effort):
     """Only the start knows of the two points, which are cheap together and dear apart."""
     N = 3000
-    D = scipy.sparse.diags(np.linspace(1, 2, N)).tolil()
+    D = problems.banded(N, np.linspace(1, 2, N)).tolil()
     D[1700, 1700] = D[2900, 2900] = 50
     D[1700, 2900] = D[2900, 1700] = 49.9
     start = np.zeros(N)
     start[[1700, 2900]] = 1, -0.2
-    result = solve(start, scipy.sparse.identity(N), D, 0.1, effort=effort)
+    result = solve(start, problems.banded(N), D, 0.1, effort=effort)
     assert result.converged and result.elg[0] > 20
     assert_allclose(result.elg[-1], 0.3)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from sklearn.datasets import load_digits
 
 import problems
@@ -182,9 +182,11 @@ def test_the_fewest_points_within_a_loss(method, loss, form):
     assert fewer < 3 or components(C, D, 0, 3, max_support=fewer).costs.sum() > target
 
 
-def test_no_loss_needs_as_many_points_as_the_rank():
+def test_no_loss_needs_no_more_points_than_the_rank():
     X = randn(0, 300, 6)
-    assert len(components(*pca(X @ X.T), 0, 2, max_loss=0).support) == 6
+    found = components(*pca(X @ X.T), 0, 2, max_loss=0)
+    assert len(found.support) <= 6
+    assert_allclose(found.costs, components(*pca(X @ X.T), 0, 2).costs, rtol=1e-8)
 
 
 def test_a_loss_that_needs_too_many_points(monkeypatch):

@@ -74,7 +74,7 @@ def test_two_copies_in_one_process_keep_to_their_own_siblings(tmp_path):
     (tmp_path / "errsokm.py").write_text("raise ImportError('the wrong errsokm')")
     code = """
         import one._vendor.hecgd as a, two._vendor.hecgd as b
-        assert a.base is not b.base
+        assert a.base is not b.base and a._Blocks.__name__ != b._Blocks.__name__
         assert np.array_equal(check(a), check(b))
         for module in (a, b):
             assert module.hecgd([1, 2], np.eye(2), [[1, 0], [0, 2]], 0, method="classic").converged
@@ -93,6 +93,34 @@ def test_no_cache_folder_is_writable(tmp_path):
 def test_a_full_disk_fails_no_solve(tmp_path):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))\n"
     run(vendor(tmp_path), limit + CLASSIC)
+
+
+COST = "import errsokm; print(errsokm.errsokm([1, 2], np.eye(2), 1)[0])"
+
+
+@pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])
+def test_a_damaged_cache_is_written_again(pattern, tmp_path):
+    run(folder := vendor(tmp_path), COST)
+    for file in folder.rglob(pattern):
+        file.write_bytes(b"")
+    assert float(run(folder, COST)) == pytest.approx(6.8)
+    assert run(folder, COST + "; print(len(errsokm.cost_and_gradient.stats.cache_hits))")[-2] == "1"
+
+
+def test_a_nearly_full_disk_leaves_no_stale_code(tmp_path):
+    """numba writes its index first. If the data then fails, the index names the old code."""
+    source, code = vendor(tmp_path) / "errsokm.py", "import errsokm; print(errsokm.version())"
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096)); "
+    text = source.read_text()
+    for version, limit in [(1, ""), (22, full), (22, "")]:
+        if version == 1 or limit:
+            source.write_text(f"{text}@jit\ndef version():\n    return {version}\n")
+        assert int(run(source.parent, limit + code, PYTHONDONTWRITEBYTECODE="1")) == version
+
+
+def test_no_cache_folder_and_a_path_that_looks_like_a_zip_file(tmp_path):
+    ((folder := vendor(tmp_path, "app.zip_extracted")) / "__pycache__").touch()
+    run(folder, COST, HOME=os.devnull, XDG_CACHE_HOME=os.devnull)
 
 
 def test_from_a_zip_file_with_no_home_folder(tmp_path):

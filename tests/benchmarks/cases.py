@@ -66,8 +66,8 @@ def problem(data, name, N, strength, centred=True):
 
 
 def laplacian(side):
-    line = scipy.sparse.diags([-1.0, 2, -1], [-1, 0, 1], (side, side))
-    C, D = scipy.sparse.identity(side**2, format="csr"), scipy.sparse.kronsum(line, line, "csr")
+    line = problems.banded(side, 2.0, -1.0)
+    C, D = problems.banded(side**2), scipy.sparse.kronsum(line, line, "csr")
     return Problem(problems.randn(0, side**2), C, D, 0)
 
 

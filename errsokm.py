@@ -45,7 +45,7 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["errsokm"]
 
 Array = NDArray[Any]

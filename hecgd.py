@@ -71,7 +71,7 @@ if __package__ and not TYPE_CHECKING:  # mypy cannot check a relative import in 
 else:
     import errsokm as base  # type: ignore[import-not-found, unused-ignore]
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["Components", "ConvergenceWarning", "Result", "hecgd", "hecgd_components"]
 
 Array = NDArray[Any]
@@ -3199,6 +3199,7 @@ class _Problem:
         """Refuse a result whose cost may be noise."""
         precision, y, quadratic = self.precision, point[0], abs(point[0] @ point[2])
         noise = max(precision.entries, precision.stored / _STORED_ROUNDINGS) / _STORED_ROUNDINGS
+        noise = max(noise, 2 * precision.arithmetic)  # The solver's ridge against it biases too.
         longest = math.sqrt(np.count_nonzero(y))  # A row on the support is no longer.
         size_C, size_D = min(precision.size_C, longest), min(precision.size_D, longest)
         uncertainty = noise * (size_D * (y @ y) + quadratic * size_C * self.magnitude(y))

@@ -5,11 +5,13 @@ import warnings
 from collections import Counter
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))
+ROOT = Path(__file__).resolve().parents[1]
+sys.path += [str(ROOT), str(ROOT / "docs" / "examples")]
 
 import numpy as np
 import scipy.linalg
 
+import awkward_rows
 import ordinary
 import problems
 import yardstick
@@ -135,6 +137,7 @@ if __name__ == "__main__":
         (ordinary.check, 2400),
         (symmetric, 3000),
         (ordinary.raw_units, 300),
+        (awkward_rows.check, 150),
     ):
         for ending, times in sorted(Counter(map(judge, range(count))).items()):
             print(f"{times:4d}", *ending, flush=True)

@@ -5,9 +5,13 @@ import tracemalloc
 
 import dask.array
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.sparse
+import sklearn
+import xarray
+from dask.highlevelgraph import HighLevelGraph
 from distributed import Client, LocalCluster
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
@@ -15,11 +19,12 @@ from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA, KernelPCA
 from sklearn.kernel_approximation import Nystroem
 from sklearn.metrics.pairwise import rbf_kernel
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, GroupKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
+import awkward_rows
 import estimators
 import problems
 from estimators import SparseKernelCCA, SparseKernelPCA, SparseKernelSFA
@@ -59,7 +64,7 @@ def test_sfa_recovers_the_slow_sine(max_support):
 def test_sfa_takes_no_difference_between_sequences():
     X = np.r_[problems.toy_signal(200)[0], problems.toy_signal(200)[0] + [9, 0]]
     apart, joined = (
-        SparseKernelSFA(1, alpha=0, move_points=False).fit(X, groups=g)
+        SparseKernelSFA(1, alpha=0, gamma="scale", move_points=False).fit(X, groups=g)
         for g in (np.arange(400) // 200, None)
     )
     assert apart.costs_[0] < 1e-4 and joined.costs_[0] > 1e-3
@@ -100,6 +105,7 @@ def test_check_estimator():
 @kinds
 def test_the_weights_are_solved_on_all_the_rows(kind, sparsity, monkeypatch):
     monkeypatch.setattr(estimators, "SAMPLE_ROWS", 300)
+    monkeypatch.setattr(estimators, "ROW_POOL", 300)
     monkeypatch.setattr(estimators, "BLOCK_ENTRIES", 700)
     (X, Y), groups = series(1500), np.arange(1500) // 211
     if kind is SparseKernelSFA:
@@ -121,7 +127,7 @@ def test_small_data_on_their_own_rows_are_exact():
     X = problems.sample("digits", 500)
     C, D = problems.pca(problems.kernel(X))
     expected = hecgd_components(C, D / 500, 0, 3, max_support=12, verbose=False)
-    model = SparseKernelPCA(3, max_support=12, move_points=False).fit(X)
+    model = SparseKernelPCA(3, max_support=12, gamma="scale", move_points=False).fit(X)
     assert_array_equal(model.views_[0].indices, expected.support)
     assert_array_equal(model.views_[0].points, X[expected.support])
     assert_allclose(model.costs_, expected.costs)
@@ -162,6 +168,95 @@ def test_a_dense_model_that_cannot_be_stored_is_refused():
         SparseKernelPCA(max_support=None).fit(np.zeros((100_000, 2)))
 
 
+def test_the_graph_of_a_dask_fit_is_built_once_and_not_for_each_chunk(monkeypatch):
+    culls, cull = [], HighLevelGraph.cull
+    monkeypatch.setattr(HighLevelGraph, "cull", lambda *a, **k: culls.append(1) or cull(*a, **k))
+    X = dask.array.from_array(randn(0, 6000, 3), (60, 3))
+    SparseKernelSFA(max_support=6).fit((X - X.mean(axis=0)) / X.std(axis=0))
+    assert 0 < len(culls) < 30
+
+
+# ---- Every row counts
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_slice_of_the_sweep(seed):
+    awkward_rows.check(seed, sizes=(1000, 2500, 30_000))
+
+
+@pytest.mark.parametrize("for_sfa", [False, True])
+def test_the_sample_is_unbiased(for_sfa):
+    X, found = np.random.default_rng(0).standard_t(2.5, (50_000, 3)), []
+    steps = np.arange(50_000) % 100 < 99 if for_sfa else None
+    for seed in range(8):
+        sample = estimators.draw_sample([X], steps, 3000, "rbf", np.random.RandomState(seed))
+        found.append(sample.shares @ sample.data[0] ** 2)
+    assert_allclose(np.mean(found, axis=0), (X**2).mean(axis=0), rtol=0.03)
+
+
+def test_a_small_tight_cluster():
+    X = randn(0, 1500, 20)
+    X[700:706] = X[0] + 0.02 * randn(1, 6, 20)
+    ours, dense = (SparseKernelPCA(1, gamma=0.5, max_support=k).fit(X) for k in ("auto", None))
+    assert_allclose(ours.costs_, dense.costs_, rtol=0.01)
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "laplacian", "poly"])
+@kinds
+def test_moving_never_loses_to_rows_on_small_data(kind, kernel):
+    X, Y = np.random.default_rng(0).standard_t(3, (2, 600, 6)).cumsum(axis=1) % 7
+    model = kind(3, max_support=14, kernel=kernel)
+    moving, fixed = (model.set_params(move_points=m).fit(X, Y).costs_.sum() for m in (True, False))
+    assert moving <= fixed + 0.01 * abs(fixed)
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("move_points", [True, False])
+def test_a_linear_kernel_finds_every_direction_however_rare_and_small(move_points, form):
+    X = np.c_[1e3 * randn(0, 30_000, 3), np.zeros((30_000, 5))]
+    X[[11, 7000, 29_000], [3, 4, 5]] = 3, 2, 1
+    model = SparseKernelPCA(6, kernel="linear", move_points=move_points).fit(form(X))
+    assert_allclose(
+        model.transform(X).var(axis=0),
+        PCA(6, svd_solver="full").fit_transform(X).var(axis=0),
+        rtol=1e-3,
+    )
+
+
+def test_periodic_rows_do_not_alias():
+    X = 0.3 * randn(0, 12_000, 4) + 3 * (np.arange(12_000) % 2)[:, None]
+    model = SparseKernelPCA(4).fit(X)
+    assert np.var(model.inverse_transform(model.transform(X)) - X) < 0.1 * X.var(axis=0).mean()
+    assert_allclose(model.score(X), model.score(np.random.default_rng(0).permutation(X)), rtol=0.01)
+
+
+@pytest.mark.parametrize("count", [2, 5])
+def test_a_linear_model_is_pca_in_any_units(count):
+    X = (randn(0, 5000, 5) @ randn(1, 5, 5) + 9) * np.geomspace(1e4, 1e-2, 5)
+    ours, theirs = (
+        SparseKernelPCA(count, kernel="linear").fit(X),
+        PCA(count, svd_solver="full").fit(X),
+    )
+    back = [model.inverse_transform(model.transform(X)) / X.std(axis=0) for model in (ours, theirs)]
+    assert_allclose(*back, rtol=0, atol=1e-4)
+    assert_allclose(ours.explained_variance_ratio_, theirs.explained_variance_ratio_, atol=0.01)
+
+
+def test_max_loss_and_the_explained_variance():
+    X = problems.sample("digits", 500)
+    dense, few = (
+        SparseKernelPCA(3, max_support=None).fit(X),
+        SparseKernelPCA(3, max_loss=0.1).fit(X),
+    )
+    K = rbf_kernel(X, gamma=1 / X.var(axis=0).sum())
+    assert_allclose(dense.explained_variance_ratio_, -dense.costs_ / (1 - K.mean()))
+    assert few.costs_.sum() <= 0.9 * dense.costs_.sum()
+    on_rows = hecgd_components(*problems.pca(K), 0, 3, max_loss=0.1, verbose=False)
+    assert few.n_support_ == len(on_rows.support)
+    with pytest.raises(ValueError, match=r"max_loss .* with max_support"):
+        SparseKernelPCA(max_loss=0.1, max_support=9).fit(X)
+
+
 # ---- Better points
 
 
@@ -171,11 +266,11 @@ def test_the_slopes_of_the_points_match_finite_differences(kind):
     model = kind() if kind is SparseKernelPCA else kind(alpha=0.1)
     steps = np.arange(60) % 20 < 19 if kind is SparseKernelSFA else None
     points, moves = [X[::12] for X in data], randn(0, len(data), 5, 2)
+    shares = np.random.default_rng(0).dirichlet(np.ones(60))
+    sample = estimators.Sample(None, data, shares, steps if steps is None else steps * shares, None)
 
     def cost(h):
-        return estimators.cost_and_slopes(
-            list(points + h * moves), data, steps, model._forms(60), 2
-        )
+        return estimators.cost_and_slopes(list(points + h * moves), sample, model._forms(60), 2)
 
     assert_allclose(np.vdot(cost(0)[1], moves), (cost(1e-6)[0] - cost(-1e-6)[0]) / 2e-6, rtol=1e-5)
 
@@ -186,7 +281,11 @@ def test_moved_points_fall_short_by_half_as_much_as_k_means():
     basis = Nystroem(gamma=1 / (64 * train.var()), n_components=30).fit(centres)
     theirs = PCA(10).fit(basis.transform(train)).transform(basis.transform(test)).var(axis=0).sum()
     ours, dense = (
-        SparseKernelPCA(10, max_support=k).fit(train).transform(test).var(axis=0).sum()
+        SparseKernelPCA(10, max_support=k, gamma="scale")
+        .fit(train)
+        .transform(test)
+        .var(axis=0)
+        .sum()
         for k in (30, None)
     )
     assert dense - ours < (dense - theirs) / 2
@@ -208,7 +307,7 @@ def test_random_state():
 @kinds
 def test_an_offset_changes_nothing(kind, kernel):
     (X, Y), offset = series(300), np.array([450_000, 5_400_000])
-    model = kind(2, max_support=12, kernel=kernel, gamma=0.5)
+    model = kind(2, max_support=12, kernel=kernel)
     near, far = (clone(model).fit(X + o, Y - o).transform(X + o) for o in (0, offset))
     assert_same_up_to_sign(far, near, 1e-3)
 
@@ -219,9 +318,11 @@ def test_a_trial_step_may_take_points_out_of_reach_of_the_data(kind):
     data = list(series(100))[: 1 + (kind is SparseKernelCCA)]
     steps = np.arange(100) < 99 if kind is SparseKernelSFA else None
 
+    sample = estimators.Sample(None, data, np.full(100, 0.01), steps, None)
+
     def cost(*strays):
         points = [np.vstack([X[::20], *strays]) for X in data]
-        return estimators.cost_and_slopes(points, data, steps, model._forms(100), 2)[0]
+        return estimators.cost_and_slopes(points, sample, model._forms(100), 2)[0]
 
     assert_allclose(cost(1e11 * randn(0, 4, 2)), cost(), rtol=1e-6)
 
@@ -229,7 +330,9 @@ def test_a_trial_step_may_take_points_out_of_reach_of_the_data(kind):
 def test_latitudes_and_longitudes_give_an_almost_constant_kernel():
     X = 0.05 * randn(0, 400, 2) * [2, 1] + [52.5, -113.5]
     expected = np.linalg.eigvalsh(np.cov(X.T, bias=True))[::-1] / X.var()
-    assert_allclose(SparseKernelPCA().fit_transform(X).var(axis=0), expected, rtol=1e-3)
+    assert_allclose(
+        SparseKernelPCA(gamma="scale").fit_transform(X).var(axis=0), expected, rtol=1e-3
+    )
 
 
 @pytest.mark.parametrize(("alpha", "units"), [(1e-4, 1e3), (0, 1e9)])
@@ -269,7 +372,7 @@ def test_scores_steer_a_grid_search(kind):
 def test_inverse_transform_denoises():
     clean = problems.sample("digits", 1200)
     noisy = clean + 0.3 * randn(0, 1200, 64)
-    model = SparseKernelPCA(20).fit(clean[:1000])
+    model = SparseKernelPCA(20, gamma="scale").fit(clean[:1000])
     denoised = model.inverse_transform(model.transform(noisy[1000:]))
     assert np.var(denoised - clean[1000:]) < 0.5 * 0.3**2
 
@@ -281,3 +384,55 @@ def test_inverse_transform_denoises():
 def test_bad_parameters_are_named(bad):
     with pytest.raises(ValueError, match=f"{next(iter(bad))} must"):
         SparseKernelSFA(**bad).fit(series(50)[0])
+
+
+def test_groups_reach_sfa_in_a_grid_search():
+    X = np.vstack([problems.toy_signal(100)[0] + [9 * k, 0] for k in range(6)])
+    groups, model = np.arange(600) // 100, SparseKernelSFA(1, max_support=10)
+    with sklearn.config_context(enable_metadata_routing=True):
+        model.set_fit_request(groups=True).set_score_request(groups=True)
+        search = GridSearchCV(model, {"gamma": [0.1]}, cv=GroupKFold(2)).fit(X, groups=groups)
+    direct = SparseKernelSFA(1, max_support=10, gamma=0.1)
+    assert_allclose(search.best_estimator_.costs_, direct.fit(X, groups=groups).costs_)
+    assert search.best_estimator_.costs_ < 0.9 * direct.fit(X).costs_
+
+
+def test_a_binary_target_gives_one_pair():
+    X, y = randn(0, 300, 3), (randn(0, 300, 3)[:, 0] > 0) * 1.0
+    model = SparseKernelCCA().fit(X, y)
+    assert model.transform(X).shape == (300, 1) and model.score(X, y) > 0.9
+    for budget in ("auto", None):
+        with pytest.raises(ValueError, match="n_components is 2, but the points of y give only 1"):
+            SparseKernelCCA(2, max_support=budget).fit(X, y)
+
+
+def test_a_second_view_must_be_as_it_was_fitted():
+    X, Y = series(100)
+    model = SparseKernelCCA().fit(X, pd.DataFrame(Y, columns=["a", "b"]))
+    with pytest.raises(ValueError, match="y has 1 columns, but was fitted with 2"):
+        model.transform(X, Y[:, 0])
+    with pytest.raises(ValueError, match=r"y has the columns \['b', 'a'\]"):
+        model.score(X, pd.DataFrame(Y, columns=["b", "a"]))
+
+
+@kinds
+@pytest.mark.parametrize("N", [20, 5000])
+def test_constant_rows_are_refused(kind, N):
+    with pytest.raises(ValueError, match="X is constant"):
+        kind().fit(np.full((N, 2), 0.1), randn(0, N, 2))
+
+
+@pytest.mark.parametrize("ignored", [{"gamma": 0.1}, {"degree": 2}, {"coef0": 0}])
+def test_what_a_callable_kernel_would_ignore_is_refused(ignored):
+    with pytest.raises(ValueError, match="a callable kernel gets no gamma"):
+        SparseKernelPCA(kernel=np.dot, **ignored).fit(randn(0, 20, 3))
+
+
+def test_histograms_and_labelled_arrays():
+    X = problems.sample("digits", 300)
+    X.setflags(write=False)
+    ours = SparseKernelPCA(kernel="chi2", move_points=False)
+    features = ours.fit_transform(X)
+    for form in (scipy.sparse.csr_array, xarray.DataArray):
+        assert_same_up_to_sign(ours.fit_transform(form(X)), features, 1e-8)
+    assert SparseKernelPCA(kernel="chi2").fit(X).costs_.sum() <= ours.costs_.sum() + 1e-9

@@ -1,7 +1,9 @@
 """The example scripts, and the code in the docs."""
 
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -17,13 +19,18 @@ def test_script(script, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = runpy.run_path(str(ROOT / "docs" / "examples" / f"{script}.py"))
     assert (tmp_path / f"{script}.png").stat().st_size > 10_000
-    assert "correlation" not in names or abs(names["correlation"]) > 0.99
+    if script in ("kernel_sfa", "kernel_cca"):
+        assert abs(names["correlation"]) > 0.99
 
 
-def test_the_large_data_script(monkeypatch, capsys):
-    monkeypatch.setattr(sys, "argv", ["large_data.py", "--samples", "20000"])
-    runpy.run_path(str(ROOT / "docs" / "examples" / "large_data.py"), run_name="__main__")
-    assert "12 points give features" in capsys.readouterr().out
+@pytest.mark.parametrize("flags", [[], ["--dask"]])
+def test_the_large_data_script(flags):
+    script = [sys.executable, ROOT / "docs" / "examples" / "large_data.py", "--samples", "120000"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run([*script, *flags], env=environment, capture_output=True, text=True)
+    assert "12 points give features" in done.stdout and "large graph" not in done.stderr, (
+        done.stderr
+    )
 
 
 def python_blocks(page):

@@ -15,7 +15,8 @@ budgets, gamma = [10, 14, 20, 28, 40, 56], 1 / (64 * train.var())
 
 
 def ours(**parameters: object) -> float:
-    return SparseKernelPCA(10, **parameters).fit(train).transform(test).var(axis=0).sum()
+    model = SparseKernelPCA(10, gamma=gamma, **parameters)
+    return model.fit(train).transform(test).var(axis=0).sum()
 
 
 def landmarks(points: Array) -> float:

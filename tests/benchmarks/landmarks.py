@@ -30,14 +30,10 @@ def on_landmarks(kind, choose):
     """The same estimator, with its choice of points replaced."""
 
     class Landmarks(kind):
-        def _choose(self, views, sample, forms, budget, effort):
-            points = [choose(X, budget // len(views)) for X in self.training]
+        def _few_points(self, views, data, sample, budget, rng):
+            points = [choose(X, budget // len(views)) for X in data]
             pairs = zip(views, points, strict=True)
             return [Expansion(np.full(len(Z), -1), Z, None, 0.0, v.kernel) for v, Z in pairs]
-
-        def fit(self, *views):
-            self.training, self.move_points = views, False
-            return super().fit(*views)
 
     return Landmarks
 

@@ -25,7 +25,7 @@ This file stands alone. It also holds what hecgd.py shares with it: input coerci
 to dense, sparse and matrix-free matrices, and the jit decorator. Only `errsokm` is public.
 
 Please cite R. Vollgraf and K. Obermayer, "Sparse optimization for second order kernel methods",
-IJCNN 2006. This is an independent implementation, with none of their code.
+IJCNN 2006, pages 145 to 152. This is an independent implementation, with none of their code.
 """
 
 from __future__ import annotations
@@ -174,7 +174,9 @@ _DENSE_SUBMATRIX = 2048  # The largest submatrix that is made dense: 32 MB.
 _BLOCK_ENTRIES = 1 << 23  # The most that an operator is handed at once: 64 MB.
 _SMALL_OPERATOR = 512  # Up to this size, an operator's diagonal is computed from products.
 _NONLINEAR = 0.01  # No rounding takes an operator's products this far from being linear.
-_ROUNDINGS = 16  # An operator's asymmetry is rounding if it is within this many of its errors.
+_ASYMMETRY_MARGIN = (
+    16  # An operator's asymmetry is rounding if it is within this many of its errors.
+)
 _NO_BOUNDS = np.empty(0)
 
 
@@ -367,7 +369,7 @@ class Operator(Matrix):
 
     @property
     def is_symmetric(self) -> bool:
-        return self.asymmetry <= max(_SYMMETRIC, _ROUNDINGS * self.product_error)
+        return self.asymmetry <= max(_SYMMETRIC, _ASYMMETRY_MARGIN * self.product_error)
 
     @cached_property
     def diagonal(self) -> Array:
@@ -391,7 +393,7 @@ class Operator(Matrix):
         with suppress(NotImplementedError):  # So a LinearOperator says that it has no rmatvec.
             if hasattr(self.A, "rmatvec"):
                 return (Y + [self._call(self.A.rmatvec, x) for x in X]) / 2
-        if self.asymmetry > _ROUNDINGS * spacing(np.dtype(np.float32)):
+        if self.asymmetry > _ASYMMETRY_MARGIN * spacing(np.dtype(np.float32)):
             raise ValueError(
                 f"{self.name} is an operator that is not symmetric and has no rmatvec. C must be "
                 "symmetric and positive semidefinite. D needs rmatvec unless it is symmetric"

@@ -25,13 +25,13 @@ Minimises ``w'Dw + be * |w|_1^2 / |w|_2^2`` subject to ``w'Cw = 1`` and ``w'CW =
 copy this file and errsokm.py into one folder. Each section uses only the sections below it:
 
  1. Public interface
- 2. Drivers: one component, several, and `reduction`
- 3. A budget of points
- 4. A user's cost: quasi-Newton
- 5. be > 0: the search among local minima
- 6. be > 0: the active-set Newton descent
- 7. be = 0: Davidson's method
- 8. "classic": conjugate gradients
+ 2. "classic": the usage page's conjugate gradients
+ 3. Several components
+ 4. Choosing points: subset selection
+ 5. A user's cost: limited-memory BFGS
+ 6. be > 0: the search among local minima
+ 7. be > 0: the active-set Newton descent
+ 8. be = 0: Davidson's method
  9. The check and the record of a run
 10. The admissible set
 11. The scaled problem and its precision
@@ -39,7 +39,7 @@ copy this file and errsokm.py into one folder. Each section uses only the sectio
 13. Options and input
 
 Please cite R. Vollgraf and K. Obermayer, "Sparse optimization for second order kernel methods",
-IJCNN 2006. This is an independent implementation, with none of their code.
+IJCNN 2006, pages 145 to 152. This is an independent implementation, with none of their code.
 """
 
 from __future__ import annotations
@@ -76,6 +76,7 @@ __all__ = ["Components", "ConvergenceWarning", "Result", "hecgd", "hecgd_compone
 
 Array = NDArray[Any]
 _Cost = Callable[[Array], tuple[float, Array]]
+_Basis = tuple[Array, Array]  # The basic points, and the tableau.
 _Solver = Callable[[Array], Array]
 _T = TypeVar("_T")
 
@@ -150,8 +151,8 @@ def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fie
         "auto" runs until the point is stationary, and gives exact zeros. "classic" is the
         conjugate-gradient iteration of the MATLAB code, which stops when changes are small.
     effort : float, default 1
-        Scales the search among local minima under "auto". 0 means a single descent, or on a
-        budget, greedy selection alone.
+        Scales the search under "auto". Above 1, it also leans from few non-zeros to a low cost.
+        0 means a single descent, or with a limit on the points, forward selection alone.
     Nit : int, default 100
         The most iterations.
     Nit_inner : int, default 500
@@ -193,7 +194,7 @@ def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fie
         log = _at_its_precision(solve, problem)
     _report("hecgd", log, options)
     w, elg, plg = log.points[-1].reshape(shape), np.array(log.costs), np.array(log.points).T
-    return Result(w, elg, plg, log.converged, log.message, log.optimality)
+    return Result(w, elg, plg, log.stop in _CONVERGED, log.message, log.optimality)
 
 
 def hecgd_components(
@@ -242,32 +243,34 @@ def hecgd_components(
         matrix = base.as_matrix(C, "C")
         if (count := _read_count(n_components, "n_components", 1)) > matrix.N:
             raise ValueError(f"n_components is {count}, but the rank of C is at most {matrix.N}")
-        sparsity = _read_sparsity(max_nonzero, max_support, max_loss, count, matrix.N)
+        each, shared, loss = _read_limits(max_nonzero, max_support, max_loss, count, matrix.N)
         W = _read_constraints(W, matrix.N)
         starts = np.random.default_rng(rng).standard_normal((count, matrix.N))
         problem, _ = _read_problem(matrix, D, be, options.errfun, (matrix.N,), starts[:0])
-        _refuse_conflicts(sparsity, problem, options)
-        quiet = replace(options, verbose=False)
+        _refuse_conflicts(loss, shared, each, problem.be, options)
+        deflation = _Deflation(_solve, replace(options, verbose=False), each)
 
         def solve(problem: _Problem) -> list[_Log]:
-            return _components(_constrain(problem, W), starts, quiet, sparsity)
+            ellipsoid = _constrain(problem, W)
+            if loss is not None:
+                return deflation.within_a_loss(ellipsoid, starts, loss)
+            if shared and shared < problem.N:
+                return deflation.on_few_points(ellipsoid, starts, shared, "max_support")
+            return deflation.freely(ellipsoid, starts)
 
         logs = _at_its_precision(solve, problem)
     for number, log in enumerate(logs, 1):
         _report(f"hecgd component {number} of {count}", log, options)
     W, costs = np.array([log.points[-1] for log in logs]).T, [log.costs[-1] for log in logs]
-    converged = all(log.converged for log in logs)
+    converged = all(log.stop in _CONVERGED for log in logs)
     return Components(W, np.array(costs), np.flatnonzero(W.any(axis=1)), converged)
 
 
 def _report(title: str, log: _Log, options: _Options) -> None:
     if options.verbose:
         print(f"{title}: {log.summary()}. {log.message}", flush=True)
-    if options.method == "auto" and not log.converged:
+    if options.method == "auto" and log.stop not in _CONVERGED:
         warnings.warn(f"{title}: {log.message}", ConvergenceWarning, stacklevel=3)
-
-
-# ---- 2. Drivers: one component, several, and `reduction` ----------------------------------------
 
 
 def _solve(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
@@ -282,21 +285,18 @@ def _solve(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
         log = minimise(ellipsoid, entered, options)
         if options.reduction:
             _reduce_and_resolve(ellipsoid, options, log)
-    if options.reduction and log.converged and _has_small(log.points[-1], options.tol[2]):
+    if options.reduction and log.stop in _CONVERGED and _has_small(log.points[-1], options.tol[2]):
         log.close(_Stop.SMALL_WEIGHTS, log.optimality)
     return log
 
 
 def _reduce_and_resolve(ellipsoid: _Ellipsoid, options: _Options, log: _Log) -> None:
     """Drop the small weights and solve again on the others, until none is small."""
-    while True:
-        w, left = log.points[-1], options.Nit - len(log.costs)
-        if not (dropped := ellipsoid.drop_small(w, w != 0, options.tol[2])):
+    while reduced := ellipsoid.reduce(log.points[-1], log.points[-1] != 0, options.tol[2]):
+        if (left := options.Nit - len(log.costs)) < 1:
+            log.close(_Stop.ITERATION_LIMIT, log.optimality)
             return
-        if left < 1:
-            return log.close(_Stop.ITERATION_LIMIT, log.optimality)
-        w, keep = dropped
-        index = np.flatnonzero(keep)
+        w, index = reduced[0], np.flatnonzero(reduced[1])
         smaller, starts = ellipsoid.restrict(index, w[None, index])
         plain = replace(options, verbose=False, reduction=False, Nit=left)
         rest = _solve(smaller, starts[:, 0], plain)
@@ -305,92 +305,238 @@ def _reduce_and_resolve(ellipsoid: _Ellipsoid, options: _Options, log: _Log) -> 
         log.close(rest.stop, rest.optimality, reduced=True)
 
 
-def _components(
-    ellipsoid: _Ellipsoid, starts: Array, options: _Options, sparsity: _Sparsity
-) -> list[_Log]:
-    """Find a component for each row of `starts`, by the quickest way that the options allow."""
-    problem = ellipsoid.problem
-    if sparsity.max_loss is not None:
-        return _within_a_loss(ellipsoid, starts, options, sparsity.max_loss)
-    if sparsity.max_support < problem.N:
-        support = _choose_support(ellipsoid, len(starts), sparsity.max_support, options.effort)
-        return _on_a_support(ellipsoid, starts, options, sparsity, support)
-    is_general = problem.cost or problem.be or options.reduction or sparsity.max_nonzero
-    is_eigenproblem = options.method == "auto" and not is_general
-    if is_eigenproblem and (logs := _lowest_components(ellipsoid, starts, options)):
+# ---- 2. "classic": the usage page's conjugate gradients -----------------------------------------
+#
+# Nonlinear conjugate gradients on the ellipsoid, with the Polak-Ribiere formula clipped at zero.
+# It follows matlab_reference/hecgd.m step for step, with the same names and constants, but carries
+# Cw and Dw along to save products. It stops when changes are small, stationary or not.
+
+_ANGLES = 8  # The line search tries this many, evenly spaced over its interval.
+_CLEARLY_LOWER = 1e-10  # It descends from one only if that beats the best by this share.
+_FLAT = 1e-3  # A descent ends when the slope has fallen to this share,
+_NARROW = 1e-4  # or the bracket is this share of the angle,
+_LEAST_ANGLE = 1e-15  # or this wide.
+_SECANT_MARGIN = 0.1  # A secant step keeps this share of the bracket from either end,
+_RETREAT = 0.25  # and where there is no secant, the step is this share.
+_REFRESH = 50  # Carried products drift, so they are recomputed after so many steps.
+
+
+def _minimise_classic(ellipsoid: _Ellipsoid, start: Array, opt: _Options) -> _Log:
+    problem, normals, free = ellipsoid.problem, ellipsoid.plain_normals, np.ones(start.shape[1])
+    units = np.array([problem.scale, 1 / problem.scale, problem.unit / problem.scale])
+    point, be = start * units, problem.be * problem.unit  # w, Cw and Dw, in the caller's units.
+    E, G = _cost(problem, point)
+    _require_finite_start(E)
+    log, stop, d, g_old = _Log(point[0], E, opt), _Stop.ITERATION_LIMIT, 0 * G, G
+
+    for it in range(opt.Nit):
+        Q = np.vstack([normals, _orthonormal(_unit_rows(point[1:2]) * free, normals)])
+        g = _project(G * free, Q)
+        beta = max(g @ (g - g_old) / (g_old @ g_old), 0) if it % (opt.Nit_restart or opt.Nit) else 0
+        d = _project((beta * d - g if beta * (d @ g) < g @ g else -g) * free, Q)
+        if len(Q) >= free.sum() or not norm(Q @ d) < _DEPENDENT * norm(d):  # Or g was rounding.
+            stop = _Stop.ZERO_GRADIENT
+            break
+        g_old, u = g, _products(problem, d)
+        if not (length := _length(problem, d, u[1], problem.C.diagonal)):
+            stop = _Stop.STALLED
+            break
+
+        u /= length
+        along: Any = point, u, be
+        if problem.cost:
+            along = partial(_user_cost_along, problem, point[0], u[0])
+        line_search = _line_search if problem.cost else _line_search_compiled
+        a = line_search(along, E, G @ u[0], math.pi * (2 - opt.symmetry), opt.Nit_inner)
+        d = length * (math.cos(a) * u[0] - math.sin(a) * point[0])
+        point = math.cos(a) * point + math.sin(a) * u
+
+        if opt.reduction and (reduced := ellipsoid.reduce(point[0], free > 0, opt.tol[2])):
+            point, free = _products(problem, reduced[0]), 1.0 * reduced[1]
+            normals = _orthonormal(ellipsoid.plain_normals * free)
+        elif not (it + 1) % _REFRESH:
+            point = _products(problem, _project(point[0], normals))
+        point /= math.sqrt(point[0] @ point[1])
+        E, G = _cost(problem, point)
+        log.add(point[0].copy(), E, partial(_cost_rounding, problem, point[0], E, G))
+        settled = abs(log.costs[-1] - log.costs[-2]) < opt.tol[1]
+        if settled and np.abs(log.points[-1] - log.points[-2]).max() < opt.tol[0]:
+            stop = _Stop.SMALL_CHANGES
+            break
+
+    if problem.be:
+        return log.close(stop, _check(ellipsoid, point / units, np.sign(point[0]))[1])
+    Q = _orthonormal(np.vstack([normals, _unit_rows(point[1:2]) * free]))
+    return log.close(stop, norm(_project(G * free, Q)) / (norm(G) or 1.0))
+
+
+def _products(problem: _Problem, w: Array) -> Array:
+    Dw = 0 * w if problem.cost else problem.D.times(w[None])[0]
+    return np.array([w, problem.C.times(w[None])[0], Dw])
+
+
+def _cost(problem: _Problem, point: Array) -> tuple[float, Array]:
+    if problem.cost:
+        return problem.cost(point[0])
+    G = np.empty(problem.N)
+    return base.cost_and_gradient(point[0], point[2], problem.be * problem.unit, G), G
+
+
+def _line_search(along: Any, lowest: float, slope: float, span: float, budget: int) -> float:
+    """Descend from angle 0, then from each of seven other angles that is clearly lower."""
+    best, lowest, budget = _descend(along, 0.0, lowest, slope, span / _ANGLES, budget)
+    for k in range(1, _ANGLES):
+        if budget < 1:
+            break
+        a = span / _ANGLES * ((k + 1) // 2 if k % 2 else -k // 2)
+        E, slope = _on_ellipse(along, a)
+        budget -= 1
+        if E < lowest - _CLEARLY_LOWER * abs(lowest):
+            best, lowest, budget = _descend(along, a, E, slope, span / _ANGLES, budget)
+    return best
+
+
+_line_search_compiled = base.jit(_line_search)
+
+
+@base.inner
+def _descend(along: Any, a: float, E: float, slope: float, reach: float, budget: int) -> Any:
+    """Step downhill until a minimum lies between a and b, then close in by secants."""
+    flat, b, slope_b = _FLAT * abs(slope), math.inf, 0.0
+    while budget > 0 and abs(slope) > flat and abs(b - a) > _NARROW * abs(a) + _LEAST_ANGLE:
+        if b == math.inf:
+            t, reach = a - math.copysign(reach, slope), 2 * reach
+        elif slope * slope_b < 0:
+            share = slope / (slope - slope_b)
+            t = a + (b - a) * min(max(share, _SECANT_MARGIN), 1 - _SECANT_MARGIN)
+        else:
+            t = a + (b - a) * _RETREAT
+        E_t, slope_t = _on_ellipse(along, t)
+        budget -= 1
+        if E_t >= E:
+            b, slope_b = t, slope_t
+        else:
+            if slope * slope_t < 0:
+                b, slope_b = a, slope
+            a, E, slope = t, E_t, slope_t
+    return a, E, budget
+
+
+def _on_ellipse(along: Any, a: float) -> tuple[float, float]:
+    """Return the cost and its slope at the angle a. `along` is a user's cost, or (point, u, be)."""
+    return along(a) if callable(along) else _errsokm_along(along, a)
+
+
+def _user_cost_along(problem: Any, w: Array, u: Array, a: float) -> tuple[float, float]:
+    E, G = problem.cost(math.cos(a) * w + math.sin(a) * u)
+    return E, G @ (math.cos(a) * u - math.sin(a) * w)
+
+
+@base.inner
+def _errsokm_along(along: tuple[Array, Array, float], a: float) -> tuple[float, float]:
+    (point, u, be), cos, sin = along, math.cos(a), math.sin(a)
+    l1 = l2 = quadratic = slope_l1 = half_slope_l2 = half_slope = 0.0
+    for i in range(point.shape[1]):
+        w, Dw = cos * point[0, i] + sin * u[0, i], cos * point[2, i] + sin * u[2, i]
+        tangent = cos * u[0, i] - sin * point[0, i]
+        l1, l2, quadratic = l1 + abs(w), l2 + w * w, quadratic + w * Dw
+        slope_l1 += tangent * (w > 0) - tangent * (w < 0)
+        half_slope_l2, half_slope = half_slope_l2 + tangent * w, half_slope + tangent * Dw
+    ratio = l1 / l2
+    half_slope += be * ratio * (slope_l1 - ratio * half_slope_l2)
+    return quadratic + be * ratio * l1, 2 * half_slope
+
+
+# Compiled code takes the second branch alone, so that one line search serves both kinds of cost.
+overload(_on_ellipse)(lambda along, a: lambda along, a: _errsokm_along(along, a))
+
+
+# ---- 3. Several components ----------------------------------------------------------------------
+#
+# Deflation, as in the usage page's loop: each component joins W for the next. Plain eigenvectors
+# are found together instead, and a limit on the points first restricts the problem to a support.
+
+
+@dataclass(frozen=True)
+class _Deflation:
+    """Finds a component for each row of some starts, through `solve`, which finds one."""
+
+    solve: Callable[[_Ellipsoid, Array, _Options], _Log]
+    options: _Options
+    max_nonzero: tuple[int, ...] = ()
+
+    def freely(self, ellipsoid: _Ellipsoid, starts: Array) -> list[_Log]:
+        problem, options = ellipsoid.problem, self.options
+        is_general = problem.cost or problem.be or options.reduction or self.max_nonzero
+        is_eigenproblem = options.method == "auto" and not is_general
+        if is_eigenproblem and (logs := _lowest_components(ellipsoid, starts, options)):
+            return logs
+        logs, plain = [], replace(self, max_nonzero=())
+        for k, start in enumerate(problem.multiply(starts / problem.scale).swapaxes(0, 1)):
+            try:
+                if self.max_nonzero and (most := self.max_nonzero[k]) < problem.N:
+                    name = f"max_nonzero of component {k + 1}"
+                    logs += plain.on_few_points(ellipsoid, starts[k : k + 1], most, name)
+                else:
+                    logs.append(self.solve(ellipsoid, start, options))
+            except _NoAdmissiblePoint:
+                raise _rank_error(problem, len(starts), k) from None
+            found = problem.multiply(logs[-1].points[-1][None] / problem.scale)
+            ellipsoid = ellipsoid.narrowed(found)
         return logs
-    logs = []
-    for k, start in enumerate(problem.multiply(starts / problem.scale).swapaxes(0, 1)):
-        try:
-            if sparsity.max_nonzero and (most := sparsity.max_nonzero[k]) < problem.N:
-                own = _Sparsity(most, name=f"max_nonzero of component {k + 1}")
-                logs += _components(ellipsoid, starts[k : k + 1], options, own)
-            else:
-                logs.append(_solve(ellipsoid, start, options))
-        except _NoAdmissiblePoint:
-            raise _rank_error(problem, len(starts), k) from None
-        ellipsoid = ellipsoid.narrowed(problem.multiply(logs[-1].points[-1][None] / problem.scale))
-    return logs
 
-
-def _on_a_support(
-    ellipsoid: _Ellipsoid, starts: Array, options: _Options, sparsity: _Sparsity, support: Array
-) -> list[_Log]:
-    problem, count, M = ellipsoid.problem, len(starts), len(ellipsoid.normals)
-    smaller, _ = ellipsoid.restrict(support)
-    if len(support) < count + len(smaller.normals):
-        if len(support) < sparsity.max_support:
-            raise _rank_error(problem, count, len(support) - len(smaller.normals))
-        raise ValueError(
-            f"{sparsity.name} is {len(support)}, too few to be C-orthogonal to W and any earlier "
-            f"components: use at least {count + M}, to leave room for those {M} constraints"
-        )
-    logs = _components(
-        smaller, starts[:, support], options, _Sparsity(math.inf, sparsity.max_nonzero)
-    )
-    for log in logs:
-        log.points = [_embed(log.points[-1], support, problem.N)]
-    return logs
-
-
-def _within_a_loss(
-    ellipsoid: _Ellipsoid, starts: Array, options: _Options, loss: float
-) -> list[_Log]:
-    problem, dense = ellipsoid.problem, _components(ellipsoid, starts, options, _Sparsity())
-    if not all(log.converged for log in dense):  # There is no cost to be within a share of.
-        return dense
-    total, most = sum(log.costs[-1] for log in dense), min(problem.N, _MAX_BUDGET)
-    target = total + max(loss, _EIGENVECTOR) * abs(total)
-    support = _choose_support(ellipsoid, len(starts), most, options.effort, target)
-    logs = _on_a_support(ellipsoid, starts, options, _Sparsity(), support)
-    if sum(log.costs[-1] for log in logs) <= target:
+    def on_few_points(
+        self, ellipsoid: _Ellipsoid, starts: Array, most: int, name: str, target: float = -math.inf
+    ) -> list[_Log]:
+        """Solve on up to `most` shared points, a limit that the caller knows by `name`."""
+        problem, count, M = ellipsoid.problem, len(starts), len(ellipsoid.normals)
+        support = _choose_support(ellipsoid, count, most, self.options.effort, target)
+        smaller, _ = ellipsoid.restrict(support)
+        if len(support) < count + len(smaller.normals):
+            if len(support) < most:
+                raise _rank_error(problem, count, len(support) - len(smaller.normals))
+            raise ValueError(
+                f"{name} is {most}, too few to be C-orthogonal to W and any earlier components: "
+                f"use at least {count + M}, to leave room for those {M} constraints"
+            )
+        logs = self.freely(smaller, starts[:, support])
+        for log in logs:
+            log.points = [_embed(log.points[-1], support, problem.N)]
         return logs
-    if len(support) == _MAX_BUDGET:
-        raise ValueError(
-            f"max_loss ({loss:g}) needs over {_MAX_BUDGET} points: allow a larger loss"
-        )
-    return dense  # Only points that are dependent, but for rounding, could gain the rest.
+
+    def within_a_loss(self, ellipsoid: _Ellipsoid, starts: Array, loss: float) -> list[_Log]:
+        dense, most = self.freely(ellipsoid, starts), min(ellipsoid.problem.N, _MAX_BUDGET)
+        if not all(log.stop in _CONVERGED for log in dense):  # There is no cost to measure against.
+            return dense
+        total = sum(log.costs[-1] for log in dense)
+        target = total + max(loss, _EIGENVECTOR) * abs(total)
+        logs = self.on_few_points(ellipsoid, starts, most, "max_support", target)
+        if sum(log.costs[-1] for log in logs) <= target:
+            return logs
+        if np.count_nonzero(logs[0].points[-1]) == _MAX_BUDGET:
+            raise ValueError(f"max_loss ({loss:g}) needs over {_MAX_BUDGET} points: raise it")
+        return dense  # Only points that are dependent, but for rounding, could gain the rest.
 
 
-# ---- 3. Choosing points: subset selection -------------------------------------------------------
+# ---- 4. Choosing points: subset selection -------------------------------------------------------
 #
 # Chooses points on which the sum of the lowest eigenvalues is low. Small problems are enumerated.
-# Others get a local search: forward selection from where the truncated power method leads, and
-# then swings that exchange a few points, each followed by single swaps. A move is kept if the new
-# points' own eigenvalues are lower. W is held by a quadratic penalty while points are proposed, and
-# exactly when they are judged.
+# Others get an iterated local search. Forward selection grows a support from a start that the
+# truncated power method finds (Yuan and Zhang, 2013). Each "swing" then exchanges several points,
+# by forward selection and backward elimination, and single swaps follow. W is held by a quadratic
+# penalty while moves are proposed, and exactly when they are judged.
 #
-# One eigendecomposition serves a whole batch of moves. In the support's eigenvectors, a candidate
-# borders a diagonal matrix, and that arrowhead matrix gives its gain. Each pick then updates the
-# others' gains, by a step of a pivoted Cholesky factorisation of the Hessian, or of its inverse.
+# One eigendecomposition serves a batch of moves. In the support's eigenvectors, a candidate borders
+# a diagonal matrix, and that arrowhead matrix gives its gain. Each pick then updates the others'
+# gains as in orthogonal least squares, by a step of a pivoted Cholesky factorisation.
 
 _ENUMERATED = 1.2e5  # Entries in all the supports, that take about as long as a local search.
 _SWINGS = 3300  # Times the squared components for each point, as larger supports differ less,
 _MOST_SWINGS = 8  # and at most so many for each unit of effort.
 _SWAPPED = 5  # Up to this batch, single swaps follow each swing.
 _DEEPEST = 40  # A swing adds up to four batches, which SFA needs, or this many points.
-_FINEST = 8  # A batch is at least one point in so many. It keeps the time near k^2 N.
-_CANDIDATES = 8  # A batch is picked from so many of the best outsiders for each place.
+_CANDIDATES = 8  # A batch has this many outsiders to pick from for each place, and at least one
+# place for so many members, which keeps the time near k^2 N.
 _POWER_STEPS = 6  # Of the truncated power method. Fewer miss some covariances' best cluster.
 _SEED_ENTRIES = 2**16  # Entries of C and D that are read at a time, to rank the first points.
 _PROMISING = 0.15  # A first point gets a support of its own if it promises to come this close.
@@ -406,9 +552,9 @@ def _choose_support(
 ) -> Array:
     """Return up to `budget` points for `count` components, or the fewest that meet a `target`."""
     problem = ellipsoid.problem
-    if not problem.knows_diagonals and problem.N > _ALL_DIAGONALS:
-        features = _Subspace(ellipsoid, count).sketch().points[1]
-        index = _shortlist(problem, features, _MAX_BUDGET + budget, 0.5)
+    if problem.N > _ALL_DIAGONALS and not (problem.C.knows_diagonal and problem.D.knows_diagonal):
+        features = _Subspace(ellipsoid, count).sketch()[1][1]
+        index = _shortlist(problem, features, _MAX_BUDGET + budget)
         return index[_choose_support(ellipsoid.restrict(index)[0], count, budget, effort, target)]
     selector, fewest = _Selector(ellipsoid, count, budget, effort, target / problem.unit), None
     best = selector.improved(selector.fresh(budget))
@@ -441,11 +587,6 @@ class _Outsiders(NamedTuple):
     tips: Array  # and these squares in D.
 
 
-class _Start(NamedTuple):
-    cost: float
-    points: Array  # The weightiest first.
-
-
 class _Selector:
     """Grows and shrinks supports. It sees C and D with ridges at the level of their noise."""
 
@@ -456,32 +597,29 @@ class _Selector:
         self.problem, self.normals = replace(problem, precision=precision), ellipsoid.normals
         self.count, self.effort, self.target = count, effort, target
         self.penalty, self.replaced = _penalty_rows(ellipsoid), 0
-        (c, d), on_C = problem.exact_diagonals(), precision.entries * precision.size_C
+        c, d = np.array([problem.C.exact_diagonal, problem.D.exact_diagonal]) * problem.scale**2
+        d, on_C = d / problem.unit, precision.entries * precision.size_C
         # Where the cost is negative, noise in C could pass for a gain. Make it a clear loss.
         gain = -np.min(d / c, initial=0, where=c > on_C)
-        on_D = precision.entries * precision.size_D + gain * min(
-            _SELECTION_MARGIN * on_C, _COARSEST
-        )
+        margin = gain * min(_SELECTION_MARGIN * on_C, _COARSEST)
+        on_D = precision.entries * precision.size_D + margin
         self.ridges, self.noise = np.array([[on_C], [on_D]]), _NOISE_MARGIN * on_C
         self.diagonals = c, d = np.array([c, d + (self.penalty**2).sum(axis=0)]) + self.ridges
         # Distances from one point show how far apart the points are, whatever their offset.
         distances = c - self._rows(c.argmax(keepdims=True))[0, 0] ** 2 / c.max()
         self.floors = self.noise + _INDEPENDENT * c * (distances / c).max()
         self.alone = np.where(c > self.noise, d / c, math.inf)  # Each point's cost on its own.
-        self.singles_tie = (
-            np.isclose(self.alone, self.alone.min(), _INDEPENDENT, self.noise).sum() > 1
-        )
-        self.starts = self._starts(
-            budget if target == -math.inf and count == 1 else 1 + self.singles_tie
-        )
+        ties = np.isclose(self.alone, self.alone.min(), _INDEPENDENT, self.noise)
+        self.singles_tie, is_one = ties.sum() > 1, count == 1 and target == -math.inf
+        self.starts = self._starts(budget if is_one else 1 + self.singles_tie)
 
     def suffices(self, support: _Support) -> bool:
         return self.target > -math.inf and self.rank(support) <= (-self.count, self.target)
 
     def fresh(self, size: int) -> _Support:
         """Grow a support from the next start, and forget the starts that lead to the same one."""
-        support = self.grown(self.support(self.starts[0].points[:size]), size)
-        self.starts = [start for start in self.starts[1:] if start.points[0] not in support.points]
+        support = self.grown(self.support(self.starts[0][1][:size]), size)
+        self.starts = [start for start in self.starts[1:] if start[1][0] not in support.points]
         return support
 
     def improved(self, best: _Support) -> _Support:
@@ -494,7 +632,7 @@ class _Selector:
             if self.suffices(best):
                 break
             total = self.rank(best)[1]
-            if turn % 2 and self.starts and self.starts[0].cost < total + _PROMISING * abs(total):
+            if turn % 2 and self.starts and self.starts[0][0] < total + _PROMISING * abs(total):
                 rival = self.fresh(size)
             else:
                 rival = self._swing(best, turn)
@@ -508,7 +646,7 @@ class _Selector:
         """Add some points and eliminate as many, or replace the next few in order."""
         size = len(support.points)
         depth = math.ceil(min(4 * self._batch(size), size, _DEEPEST) * (1 - turn * _GOLDEN % 1))
-        if turn % 2 == 0 and size > _FINEST * self.count:
+        if turn % 2 == 0 and size > _CANDIDATES * self.count:
             return self.shrunk(self.grown(support, size + depth), size)
         kept = np.roll(np.arange(size), -self.replaced)[min(depth, size - 1) :]
         self.replaced += depth
@@ -522,16 +660,13 @@ class _Selector:
         outsiders = self._outsiders(support, _SEED_ENTRIES // _CANDIDATES // size)
         if not len(outsiders.points):
             return support
-        # The axes are the components, the members and the outsiders.
-        V, (wanted, rest) = (
-            support.whiten.T @ support.vectors,
-            np.vsplit(outsiders.borders, [count]),
-        )
+        # For component c, member i and outsider j: y is i's weight and r is j's slope. h, u and g
+        # are j's curvature, its pull on i, and i's inverse curvature, with the others adjusted.
+        _, _, overlaps, distances, borders, tips = outsiders
+        V, wanted, rest = support.whiten.T @ support.vectors, borders[:count], borders[count:]
         inverse = 1 / (values[count:] - values[:count, None] + _DEPENDENT)
-        h = (outsiders.tips - values[:count, None] * outsiders.distances - inverse @ rest**2)[
-            :, None
-        ]
-        u = V @ outsiders.overlaps + V[:, count:] * inverse[:, None] @ rest
+        h = (tips - values[:count, None] * distances - inverse @ rest**2)[:, None]
+        u = V @ overlaps + V[:, count:] * inverse[:, None] @ rest
         g, y, r = (inverse @ V[:, count:].T ** 2)[..., None], V.T[:count, :, None], wanted[:, None]
         changes = ((y * y * h + 2 * y * u * r - r * r * g) / np.abs(g * h + u * u)).sum(axis=0)
         old, new = np.unravel_index(np.fmin(changes, math.inf).argmin(), changes.shape)
@@ -544,9 +679,8 @@ class _Selector:
         values = support.values
         if len(self.normals):
             axes = support.vectors.T @ support.whiten
-            Z = _complement(
-                _basis(_unit_rows(_basis(self.normals[:, support.points]) @ axes.T), floor=0)
-            )
+            held = _orthonormal(self.normals[:, support.points]) @ axes.T
+            Z = _complement(_orthonormal(_unit_rows(held), floor=0))
             values = np.linalg.eigvalsh(Z * values @ Z.T)
         return -min(len(values), self.count), values[: self.count].sum()
 
@@ -554,7 +688,7 @@ class _Selector:
         rows = self._rows(points) if rows is None else rows
         C, D = rows[:, :, points]
         if (factor := _cholesky(C)) is None:
-            raise self.problem.coarser(np.linalg.eigvalsh(C)[0] - self.ridges[0, 0], len(C))
+            raise _coarser(self.problem, np.linalg.eigvalsh(C)[0] - self.ridges[0, 0], len(C))
         whitened, whiten = _whiten(D, factor)
         return _Support(points, rows, whiten, *np.linalg.eigh(whitened))
 
@@ -576,19 +710,15 @@ class _Selector:
             multipliers = wanted / (rest**2 @ (1 / gaps) + _TINY)
             turns = (multipliers**2 * (rest**2 @ gaps**-2)).sum(axis=1)  # Squared, as tangents.
             losses = (multipliers * wanted).sum(axis=1) / (1 + turns)
-            dropped = _pivots(
-                rest / gaps.mean(axis=1) @ rest.T,
-                wanted.T,
-                -losses,
-                min(self._batch(len(losses)), excess),
-            )
+            inverse, batch = rest / gaps.mean(axis=1) @ rest.T, self._batch(len(losses))
+            dropped = _pivots(inverse, wanted.T, -losses, min(batch, excess))
             kept = np.delete(np.arange(len(losses)), dropped)
             support = self.support(support.points[kept], support.rows[:, kept])
         return support
 
     def _batch(self, size: int) -> int:
         """How many points move at a time. Several eigenvectors share one Hessian, less exactly."""
-        return max(size // min(2 * self.count, _FINEST), 1)
+        return max(size // min(2 * self.count, _CANDIDATES), 1)
 
     def _counted(self, size: int) -> int:
         """Where single points tie, so do traces, and rounding would choose. So count half."""
@@ -602,7 +732,7 @@ class _Selector:
         distances = self.diagonals[0] - _lengths(overlaps.T) ** 2
         if distances.min() < -self.noise:  # Rounding in C is coarser than was thought.
             points = np.union1d(support.points, distances.argmin())
-            self.problem.check_precision(self.problem.blocks(points, points)[0])
+            _check_precision(self.problem, self.problem.blocks(points, points)[0])
         tips = self.diagonals[1] - np.einsum("ij,ij->j", overlaps, borders)
         borders -= values[:, None] * overlaps
         tips -= np.einsum("ij,ij->j", overlaps, borders)
@@ -610,9 +740,8 @@ class _Selector:
         distances[support.points] = 0
         clear = np.flatnonzero(distances > self.floors)
         best = clear[_largest(gains[clear], most)] if len(clear) else clear
-        return _Outsiders(
-            best, *(A[..., best] for A in (gains, overlaps, distances, borders, tips))
-        )
+        parts = gains, overlaps, distances, borders, tips
+        return _Outsiders(best, *(part[..., best] for part in parts))
 
     def _next_batch(self, support: _Support, batch: int) -> Array:
         values, count = support.values, self._counted(len(support.points))
@@ -634,8 +763,8 @@ class _Selector:
         np.fill_diagonal(hessian, np.maximum(hessian.diagonal(), least))
         return pool[_pivots(hessian, b[:count], gains, batch)]
 
-    def _starts(self, size: int) -> list[_Start]:
-        """Take one truncated power step from the cheapest points, and more from the best."""
+    def _starts(self, size: int) -> list[tuple[float, Array]]:
+        """Return costs and their points, weightiest first, from the truncated power method."""
         N, costs = self.problem.N, self.alone.copy()
         # Where single points tie, as in CCA, only their partners tell them apart, so try them all.
         is_dense = all(isinstance(A, base.Dense) for A in (self.problem.C, self.problem.D))
@@ -646,9 +775,9 @@ class _Selector:
         best = np.argsort(costs)[: min(_SEED_ENTRIES // _CANDIDATES // N + 1, len(pool))]
         costs, Y = self._truncated_powers(best, size, _POWER_STEPS)
         points = [y.nonzero()[0][np.argsort(-np.abs(y[y != 0]))] for y in Y]
-        starts = [_Start(costs[k], points[k]) for k in np.argsort(costs)]
+        starts = [(costs[k], points[k]) for k in np.argsort(costs)]
         # The later steps can diverge just where variables are related, so trust the first one too.
-        return [starts[0], _Start(-math.inf, best[:1]), *starts[1:]]
+        return [starts[0], (-math.inf, best[:1]), *starts[1:]]
 
     def _truncated_powers(self, index: Array, size: int, steps: int) -> tuple[Array, Array]:
         """It takes C for diagonal. Where that misleads, a start stays a single point."""
@@ -658,9 +787,8 @@ class _Selector:
         for step in range(steps):
             Y = (Y + (values * CY - DY) / np.maximum(np.abs(values), 1) / c) * is_live
             sizes = np.abs(Y) * np.sqrt(c)
-            Y, CY, DY = self.problem.multiply(
-                Y * (sizes >= np.partition(sizes, -size)[:, -size, None])
-            )
+            Y *= sizes >= np.partition(sizes, -size)[:, -size, None]
+            Y, CY, DY = self.problem.multiply(Y)
             DY += Y @ self.penalty.T @ self.penalty
             values = (Y * DY).sum(axis=1, keepdims=True) / (Y * CY).sum(axis=1, keepdims=True)
             gains = values[:, 0] < costs
@@ -677,9 +805,7 @@ class _Selector:
         blocks = choices[:, :, None], choices[:, None]
         values, axes = np.linalg.eigh(C[blocks])
         axes /= np.sqrt(np.maximum(values, self.noise))[:, None]
-        sums = np.linalg.eigvalsh(axes.swapaxes(1, 2) @ D[blocks] @ axes)[:, : self.count].sum(
-            axis=1
-        )
+        sums = np.linalg.eigvalsh(axes.swapaxes(1, 2) @ D[blocks] @ axes)[:, : self.count].sum(1)
         return self.support(choices[np.where(values[:, 0] > self.noise, sums, math.inf).argmin()])
 
     def _rows(self, points: Array) -> Array:
@@ -760,16 +886,16 @@ def _pivot_greedily(matrix: Array, responses: Array, rates: Array, picks: Array)
     return len(picks)
 
 
-# ---- 4. A user's cost: limited-memory BFGS ------------------------------------------------------
+# ---- 5. A user's cost: limited-memory BFGS ------------------------------------------------------
 #
 # The cost is known only through its value and gradient. The cost of y / sqrt(y'Cy) is free of
-# scale, so only the linear constraints are left. Limited-memory BFGS minimises it, from the metric
-# C + ridge * I, with the ridge fitted to the curvature that the steps have shown.
+# scale, so only the linear constraints are left. Limited-memory BFGS (Liu and Nocedal, 1989)
+# minimises it, from the metric C + ridge * I, with the ridge fitted to the steps' curvature.
 #
 # If steps that change signs keep falling short, two gradients a hair to either side of zero show
-# whether the cost is nonsmooth there. If so, the same iteration goes on orthant-wise: it moves only
-# the non-zero weights and the steepest others, and stops each weight that reaches zero. It then
-# also starts from a few sparse points.
+# whether the cost is nonsmooth there. If so, the iteration goes on orthant-wise, like OWL-QN
+# (Andrew and Gao, 2007): it moves only the non-zero weights and the steepest others, and stops each
+# weight that reaches zero. It then also starts from a few sparse points.
 
 _QUASI_STEPS = 50  # Steps in one iteration.
 _MEMORY = 100  # Pairs of steps and changes in the gradient. Calls are dearer than memory.
@@ -780,8 +906,6 @@ _ARMIJO = 1e-4  # A step must gain this share of what its slope promised,
 _WOLFE = 0.9  # and is stretched while the slope keeps this share,
 _STRETCH = 4.0  # by this factor.
 _LEAST_SHRINK = 0.1  # A step that is too long shrinks to between this and a half.
-_QUASI_TRIALS = 40  # The most evaluations in a line search.
-_NUDGE = 0.01  # A stationary start may be a saddle, so it is moved by this share.
 
 _LEAST_RIDGE = 1e-9  # Keeps a singular C's metric definite, and its null space out of the steps.
 _FIRST_FIT = 4  # The ridge is fitted after this many steps, and whenever their number has doubled.
@@ -796,7 +920,6 @@ _NARROW_SUPPORT = 256  # Up to this many weights, C's block is a step's metric, 
 _SUPPORT_RIDGE = 1e-5  # Keeps that block definite.
 _MOST_STOPS = 64  # Weights that one step may stop at zero. A dense start is cut to as many.
 _RESTARTS = 12  # Sparse starts, for each unit of effort.
-_SCREENED = 512  # Single points that are evaluated to choose them.
 _SAME_FACE = 0.999  # A step is remembered while this share of it lies in the weights that move.
 
 
@@ -810,17 +933,17 @@ def _minimise_quasi_newton(ellipsoid: _Ellipsoid, start: Array, options: _Option
 
     best = _descend_bfgs(cost, cost.start, options.Nit, cost.goal, record)
     if best.stop is _Stop.NONSMOOTH:
-        best = _search_orthants(cost, best.site)
+        best = _search_orthants(cost, best.point)
     else:
         # Nothing is known of a smooth cost's other minima, so only a raised effort looks for them.
         for y in base.generic_vectors(max(round(options.effort) - 1, 0), problem.N, seed=3):
             if (site := cost.at(_project(y, cost.normals))).E < math.inf:
                 rival = _descend_bfgs(cost, site, options.Nit, cost.goal)
-                best = rival if best.site.E - cost.rounding(best.site) > rival.site.E else best
+                best = rival if best.point.E - cost.rounding(best.point) > rival.point.E else best
     del log.points[options.Nit :], log.costs[options.Nit :]  # Leave room for the last point.
-    record(best.site)
-    log.close(_Stop.STATIONARY if best.optimality <= _STATIONARY else best.stop, best.optimality)
-    return log
+    record(best.point)
+    stop = _Stop.STATIONARY if best.optimality <= _STATIONARY else best.stop
+    return log.close(stop, best.optimality)
 
 
 class _Site(NamedTuple):
@@ -841,12 +964,6 @@ class _Slopes(NamedTuple):
     above: Array  # The slopes just above and just below each zero weight.
     below: Array
     optimality: float
-
-
-class _Ending(NamedTuple):
-    site: _Site
-    optimality: float
-    stop: _Stop
 
 
 class _BlackBox:
@@ -888,7 +1005,7 @@ class _BlackBox:
         above, below = map(site.slopes, self.sides(site.y, site.y == 0))
         pull, free = np.zeros(len(above)), site.y != 0
         slopes = above * free
-        for _ in range(_QUASI_TRIALS):  # Newton's method on the multipliers of the constraints.
+        for _ in range(_LINE_TRIALS):  # Newton's method on the multipliers of the constraints.
             pull += np.linalg.lstsq(normals[:, free].T, slopes[free], rcond=_DEPENDENT)[0] @ normals
             slopes = np.clip(0, np.minimum(below, above) - pull, above - pull)
             if np.array_equal(free, free := (site.y != 0) | (slopes != 0)):
@@ -898,7 +1015,7 @@ class _BlackBox:
 
     def rounding(self, site: _Site) -> float:
         scale = self.problem.scale
-        return self.problem.rounding_at(site.y * scale, site.E, site.G / scale)
+        return _cost_rounding(self.problem, site.y * scale, site.E, site.G / scale)
 
     def search_line(
         self, site: _Site, step: Array, slope: Any, reach: float
@@ -906,9 +1023,9 @@ class _BlackBox:
         """Return a lower site along the step, if one is found, and the step length."""
         rounding = self.rounding(site)
         best, length, t, shrunk = None, 0.0, min(reach, 1.0), False
-        for _ in range(min(_QUASI_TRIALS, self.options.Nit_inner) if slope < 0 else 0):
+        for _ in range(min(_LINE_TRIALS, self.options.Nit_inner) if slope < 0 else 0):
             y = site.y + t * step
-            trial = self.at(y * (np.abs(y) > _VANISHED * np.abs(site.y)))
+            trial = self.at(y * (np.abs(y) > _DEPENDENT * np.abs(site.y)))
             rise, end_slope = trial.E - site.E, trial.slopes() @ step * (trial.Cy @ site.y)
             # Near a minimum the cost is lost in its rounding, but the slope still tells.
             if rise <= _ARMIJO * t * slope or (rise <= rounding and abs(end_slope) < -slope):
@@ -933,22 +1050,22 @@ def _descend_bfgs(
     goal: float,
     record: Callable[[_Site], None] = lambda _: None,
     nonsmooth: bool = False,
-) -> _Ending:
+) -> _Outcome:
     """Descend, and `record` each iteration. A smooth descent stops early if it finds kinks."""
     slopes, short_steps = cost.slopes(site, nonsmooth), 0
     if slopes.optimality <= goal and not nonsmooth:
         if cost.has_kinks(site):
-            return _Ending(site, math.inf, _Stop.NONSMOOTH)
+            return _Outcome(site, _Stop.NONSMOOTH, math.inf)
         slopes = cost.slopes(site := _off_any_saddle(cost, site), False)
     model, earlier = (_Memory if nonsmooth else _FittedMemory)(cost), (math.inf, math.inf)
-    limit = max(_RUNAWAY * _TAME, 2 * cost.problem.magnitude(site.y)) if nonsmooth else math.inf
+    limit = max(_RUNAWAY * _FREE_CANCELLATION, 2 * cost.problem.cancellation(site.y))
     for taken in range(cost.steps * iterations):
         (steepest, _, _, optimality), step = slopes, model.step(site, slopes.steepest)
         scale = max(abs(site.y @ site.G), goal * cost.floor * norm(site.y))
         if optimality <= goal and not -steepest @ step > _LAST_GAIN * goal**2 * scale:
-            return _Ending(site, optimality, _Stop.STATIONARY)
-        if cost.problem.magnitude(site.y) > limit:
-            return _Ending(site, optimality, _Stop.RUNAWAY)
+            return _Outcome(site, _Stop.STATIONARY, optimality)
+        if nonsmooth and cost.problem.cancellation(site.y) > limit:
+            return _Outcome(site, _Stop.RUNAWAY, optimality)
         if not taken % cost.steps:
             record(site)
         # Steps within rounding are accepted, so a stall shows only over many of them.
@@ -964,9 +1081,9 @@ def _descend_bfgs(
         short_steps += bool(fell_short)
         is_suspect = is_stuck or (fell_short and short_steps == _SHORT_STEPS)
         if is_suspect and not nonsmooth and cost.has_kinks(site):
-            return _Ending(new or site, math.inf, _Stop.NONSMOOTH)
+            return _Outcome(new or site, _Stop.NONSMOOTH, math.inf)
         if is_stuck:
-            return _Ending(site, optimality, _Stop.NONSMOOTH if nonsmooth else _Stop.STALLED)
+            return _Outcome(site, _Stop.NONSMOOTH if nonsmooth else _Stop.STALLED, optimality)
         if new:
             # Compare slopes on the side where the step was, so that no kink enters the model.
             old, slopes, is_below = slopes, cost.slopes(new, nonsmooth), site.y + new.y < 0
@@ -975,19 +1092,19 @@ def _descend_bfgs(
             site = new
         else:
             model.pairs.clear()
-    return _Ending(site, slopes.optimality, _Stop.ITERATION_LIMIT)
+    return _Outcome(site, _Stop.ITERATION_LIMIT, slopes.optimality)
 
 
 def _off_any_saddle(cost: _BlackBox, site: _Site) -> _Site:
-    """Return a site beside a stationary one, where there is any."""
+    """A stationary start may be a saddle. Return a site beside it, where there is any."""
     if len(cost.normals) + 1 == len(site.y):
         return site
     nudge = _project(base.generic_vectors(1, len(site.y))[0], cost.normals)
-    size = math.copysign(_NUDGE * norm(site.y) / norm(nudge), site.y @ nudge)
+    size = math.copysign(_ROUGH * norm(site.y) / norm(nudge), site.y @ nudge)
     return nudged if (nudged := cost.at(site.y + size * nudge)).E < math.inf else site
 
 
-def _search_orthants(cost: _BlackBox, site: _Site) -> _Ending:
+def _search_orthants(cost: _BlackBox, site: _Site) -> _Outcome:
     """Descend roughly from several sparse starts, and then all the way from the best."""
     origin, N = _first_basis(cost.normals, np.ones(len(site.y))), len(site.y)
 
@@ -995,12 +1112,10 @@ def _search_orthants(cost: _BlackBox, site: _Site) -> _Ending:
         y, _, basis, tableau = _enter(origin, y.copy())
         y[basis] = 0
         y[basis] = -tableau @ y
-        start = cost.at(y * (np.abs(y) > _VANISHED * norm(y)))
-        return (
-            start
-            if start.E == math.inf
-            else _descend_bfgs(cost, start, 1, _ROUGH / 10, nonsmooth=True).site
-        )
+        start = cost.at(y * (np.abs(y) > _DEPENDENT * norm(y)))
+        if start.E == math.inf:
+            return start
+        return _descend_bfgs(cost, start, 1, _ROUGH / 10, nonsmooth=True).point
 
     sites = [descend(_keep_largest(site.y, np.abs(site.y), _MOST_STOPS)), site]
     if _is_sparse(cost.start.y):
@@ -1008,7 +1123,7 @@ def _search_orthants(cost: _BlackBox, site: _Site) -> _Ending:
     restarts = round(_RESTARTS * cost.options.effort)
     if restarts and np.count_nonzero(sites[0].y) <= _NARROW_SUPPORT:
         # The cheapest single points, and a few of the points where Cy peaks.
-        screened = _shortlist(cost.problem, site.Cy[None], _SCREENED, 0.5)
+        screened = _shortlist(cost.problem, site.Cy[None], 2 * _NARROW_SUPPORT)
         singles = [math.copysign(1, site.Cy[j]) * _unit(j, N) for j in screened]
         singles.sort(key=lambda y: cost.at(_project(y, cost.normals)).E)
         peaks = [_keep_largest(site.Cy, np.abs(site.Cy), 2**k) for k in range(restarts // 3)]
@@ -1059,12 +1174,10 @@ class _Memory:
     def step(self, site: _Site, slopes: Array) -> Array:
         """Go towards the model's minimum, and stop each weight that reaches zero on the way."""
         sizes, support = np.abs(slopes), site.y.nonzero()[0]
-        if (
-            self.pairs
-        ):  # Only the steepest may enter. With no pairs, all do: that is sure to descend.
+        if self.pairs:  # Only the steepest enter. With no pairs all do, which is sure to descend.
             sizes = _keep_largest(sizes * (sizes > sizes[support].max()), sizes, len(support) + 2)
         free = np.union1d(support, sizes.nonzero()[0])
-        frame = _basis(np.vstack([self.normals[:, free], _unit_rows(site.y[None, free])]))
+        frame = _orthonormal(np.vstack([self.normals[:, free], _unit_rows(site.y[None, free])]))
         y, inverse = site.y[free], self._inverse(free, frame)
         signs, move = np.sign(np.where(y != 0, y, -slopes[free])), -inverse(slopes[None, free])[0]
         near = _largest(-signs * move / (np.abs(y) + _TINY), _MOST_STOPS)
@@ -1084,23 +1197,22 @@ class _Memory:
         # Rounding in the model must not move the stopped weights, or spoil the constraints.
         step[signs == 0] = -y[signs == 0]
         step[signs != 0] -= np.linalg.lstsq(frame[:, signs != 0], frame @ step, rcond=_DEPENDENT)[0]
-        return _embed(step, free, len(slopes)) * (
-            norm(frame @ step) < _DEPENDENT * norm(step) > _DEPENDENT**2 * norm(y)
-        )
+        is_sound = norm(frame @ step) < _DEPENDENT * norm(step) > _DEPENDENT**2 * norm(y)
+        return _embed(step * is_sound, free, len(slopes))
 
     def _inverse(self, free: Array, frame: Array) -> _Solver:
         """Return the inverse Hessian on the free weights, within the constraints."""
-        solve: _Solver = lambda X: _project(X, frame)
+        solve = _within(np.copy, frame)
         if not self.pairs:
             return partial(_two_loop, pairs=[], solve=solve)
         if len(free) <= _NARROW_SUPPORT:
-            metric = self.problem.block_of_C(free) + _SUPPORT_RIDGE * np.eye(len(free))
+            metric = self.problem.blocks(free, free)[0] + _SUPPORT_RIDGE * np.eye(len(free))
             solve = _within(np.linalg.inv(metric).__rmatmul__, frame)
         kept = [p for p in self.pairs if norm(p.step[free]) >= _SAME_FACE * norm(p.step)]
-        rows = _project(
-            np.array([[p.step[free], p.change[free]] for p in kept or [self.pairs[-1]]]), frame
-        )
-        pairs = [pair for step, change in rows for pair in _pair(step, step, change)]
+        rows = np.array([[p.step[free], p.change[free]] for p in kept or [self.pairs[-1]]])
+        pairs = [
+            pair for step, change in _project(rows, frame) for pair in _pair(step, step, change)
+        ]
         return partial(_two_loop, pairs=pairs, solve=solve)
 
 
@@ -1148,14 +1260,14 @@ class _FittedMemory(_Memory):
     def _factorise(self, ridge: float) -> None:
         self.ridge = ridge
         for _ in range(_SIGMA_TRIALS if self.factoriser.cost <= _FACTOR_STEPS else 0):
-            if solve := self.factoriser.solver(-1.0, ridge):
+            if solve := self.factoriser.solver(1.0, 0, ridge):
                 self.solve = _within(solve, self.normals)
                 return
             if (ridge := ridge * _SIGMA_GROWTH) > 1:
                 raise _not_definite(self.factoriser.problem.D, "w'Cw is negative for some w")
 
 
-# ---- 5. be > 0: the search among local minima ---------------------------------------------------
+# ---- 6. be > 0: the search among local minima ---------------------------------------------------
 #
 # The cost has many local minima. This is a multistart local search for one with a low merit: the
 # cost, plus a price for each non-zero and for weights that cancel. Cheap descents run on a working
@@ -1171,8 +1283,7 @@ _ROUGH = 0.01  # The optimality at which minima are ranked, and a polish's aim b
 _NONZERO_PRICE = 0.1  # For each non-zero. A raised effort divides it, to lean to the lowest cost.
 _REDUCED_PRICES = (0.25, 0.45)  # Under `reduction`, without and with W, to stay within "classic".
 _CANCELLATION_PRICE = 10.0  # For each decade beyond the free ratio: more than cancelling can gain.
-_GENERIC_SHARE = 0.1  # This share of a generic vector's cancellation is free, if that is larger,
-_MOST_FREE = 1e8  # up to where y'Cy keeps seven digits.
+_GENERIC_SHARE = 0.1  # This share of a generic vector's cancellation is free, if that is larger.
 _SUSPECT = 30.0  # The search abandons a descent at this multiple of the free cancellation.
 
 # Work is counted in multiply-adds, so that the same input always gives the same output.
@@ -1180,11 +1291,10 @@ _SEARCH_WORK = 4e7  # About 8 ms, for each unit of effort, where a search has mo
 _FULL_SIZE = 300  # A smaller problem has fewer minima, and gets less in proportion.
 _TRIAL_WORK = 1.5e5  # What the Python around a descent costs.
 _LEAST_GAP = 0.05  # Added to the gap that a search could close, as its lower end is rough.
-_GUIDES = 2  # Ritz vectors. One alone is easily caught by a lone variable.
+_RITZ_VECTORS = 2  # They point out the first starts. One alone is easily caught by a lone variable.
 _FIRST_SET = 96  # Points in the first working set, and three more for each constraint.
 _WORK_PER_ENTRY = 300  # The second has an entry for this much work, so gathering takes a tenth.
 _MAX_SEARCH_SET = 1536  # Its blocks take 38 MB, and no longer stay in the cache.
-_PEAKS_SHARE = 0.4  # Of a working set: the Ritz vector's peaks, and as many cheap single points.
 _RECRUITS = 64  # A revision takes in this many points, and as many as the support has.
 _FINALISTS = 4  # So many minima are kept, to perturb and to fall back on.
 _CORRECTION = 0.6  # The l1 norm that a typical point needs to meet one constraint, roughly.
@@ -1204,8 +1314,8 @@ def _minimise_sparse(ellipsoid: _Ellipsoid, start: Array, given: Array, options:
     search.explore()
     finalists = [search.working_set.embed(minimum.iterate.y) for minimum in search.minima]
     outcome = _first_sound(map(search.polish, finalists or [start[0]]))
-    ritz = search.guide.points[:, 0]  # With a small be, this may be better than any sparse point.
-    is_trusted = problem.magnitude(ritz[0]) < _SUSPECT * search.free
+    ritz = search.ritz[:, 0]  # With a small be, this may be better than any sparse point.
+    is_trusted = problem.cancellation(ritz[0]) < _SUSPECT * search.free
     if is_trusted and search.merit_of(ritz) < search.merit_of(outcome.point):
         outcome = _first_sound(iter([search.polish(ritz[0]), outcome]))
     for rival in [*search.best_single(), start]:  # No result may cost more than these do.
@@ -1213,20 +1323,10 @@ def _minimise_sparse(ellipsoid: _Ellipsoid, start: Array, given: Array, options:
             outcome = search.polish(rival[0])
     if options.reduction and outcome.stop is not _Stop.TOO_WIDE:
         outcome = _first_sound(map(search.prune, [outcome.point[0], *finalists[1:]]))
-    problem.require_digits(outcome.point)
-    progress = _Progress(problem, start, options)
-    progress.accept(outcome.point)
-    stop = _Stop.UNBOUNDED if search.guide.unbounded else outcome.stop
-    progress.log.close(stop, outcome.optimality, reduced=options.reduction)
-    return progress.log
-
-
-class _Outcome(NamedTuple):
-    """A checked point."""
-
-    point: Array
-    stop: _Stop
-    optimality: float
+    _require_digits(problem, outcome.point)
+    stop = _Stop.UNBOUNDED if search.is_unbounded else outcome.stop
+    log = _log_of(problem, start, outcome.point, options)
+    return log.close(stop, outcome.optimality, reduced=options.reduction)
 
 
 def _first_sound(outcomes: Iterator[_Outcome]) -> _Outcome:
@@ -1253,7 +1353,8 @@ class _Search:
     def __init__(self, ellipsoid: _Ellipsoid, given: Array, options: _Options) -> None:
         self.ellipsoid, self.options = ellipsoid, options
         self.problem = problem = ellipsoid.problem
-        self.guide = _Subspace(ellipsoid, _GUIDES).sketch()
+        subspace = _Subspace(ellipsoid, _RITZ_VECTORS)
+        (self.lowest, self.ritz), self.is_unbounded = subspace.sketch(), subspace.is_unbounded
         c, d = problem.diagonals
         self.single_costs = np.where(c > problem.precision.entries, d / c, math.inf)
         self.corrections = _CORRECTION * math.sqrt(problem.N) * ellipsoid.normals
@@ -1261,13 +1362,15 @@ class _Search:
         self.work, self.price = 0.0, _NONZERO_PRICE / max(options.effort, 1)
         given = _as_start(problem, given) * _is_sparse(given)
         self.starts = [given] if 0 < np.count_nonzero(given) <= _MAX_SUPPORT else []
-        heights = np.where(self.single_costs < math.inf, self.guide.points[1] ** 2 / c, 0)
+        heights = np.where(self.single_costs < math.inf, self.ritz[1] ** 2 / c, 0)
         self.starts += [_unit(j, problem.N) for j in (heights * problem.is_distinct).argmax(axis=1)]
         self.starts = self.starts if options.effort else self.starts[:1]
         wanted = self._candidates(_FIRST_SET + 3 * len(ellipsoid.normals))
-        self.working_set = _WorkingSet.first(ellipsoid, np.any([wanted, *self.starts], axis=0))
+        basis, _ = whole = _first_basis(ellipsoid.normals, problem.is_distinct)
+        smallest = _WorkingSet(problem, whole, basis, problem.blocks(basis, basis))
+        self.working_set = smallest.revised(np.any([wanted, *self.starts], axis=0))
         self.free = self._free_cancellation()
-        self.limit = min(_RUNAWAY * self.free, problem.precision.largest_magnitude)
+        self.limit = min(_RUNAWAY * self.free, problem.precision.most_cancellation)
 
     def merit(self, cost: float, count: Any, cancellation: float, price: float) -> float:
         """The one measure by which minima are ranked, for a `price` on each of `count` weights."""
@@ -1276,13 +1379,12 @@ class _Search:
 
     def merit_of(self, point: Array) -> float:
         problem, y = self.problem, point[0]
-        return self.merit(
-            problem.cost_of(point), np.count_nonzero(y), problem.magnitude(y), self.price
-        )
+        cost, cancellation = problem.cost_of(point), problem.cancellation(y)
+        return self.merit(cost, np.count_nonzero(y), cancellation, self.price)
 
     def explore(self) -> None:
         """Descend from the starts, and then spend what the effort allows on a larger set."""
-        problem, effort, lowest = self.problem, self.options.effort, self.guide.values[0]
+        problem, effort, lowest = self.problem, self.options.effort, self.lowest
         self._try_all(self.starts)
         # No merit is below the lowest eigenvalue, so the gap to it is the most that can be gained.
         merit = self.minima[0].merit if self.minima else math.inf
@@ -1309,7 +1411,7 @@ class _Search:
         """Descend, and revise the working set until no point outside it wants to enter."""
         problem, goal, steps = self.problem, self.options.goal(_STATIONARY), self.options.Nit_inner
         y, working_set, stalled = _as_start(problem, start), self.working_set, False
-        limit = max(self.limit, 2 * problem.magnitude(start))
+        limit = max(self.limit, 2 * problem.cancellation(start))
         # Newton's method would rest on a symmetric saddle, so begin a little to one side.
         y *= 1 + _ROUGH / max(math.sqrt(y @ y), 1) * np.sin(np.arange(problem.N))
         wanted, stop = y != 0, _Stop.ITERATION_LIMIT
@@ -1317,7 +1419,8 @@ class _Search:
             if np.count_nonzero(y) > _MAX_SUPPORT:
                 stop = _Stop.TOO_WIDE
                 break
-            working_set = working_set.covering(wanted)
+            if wanted[working_set.members].sum() < wanted.sum():
+                working_set = working_set.revised(wanted)
             iterate = working_set.enter(y[working_set.members])
             end = working_set.descend(iterate, _ROUGH * goal, steps, limit)
             if end.stop is _Stop.RUNAWAY:
@@ -1341,7 +1444,8 @@ class _Search:
     def prune(self, y: Array) -> _Outcome:
         """Drop the least useful weights in rounds, descend on the rest, and return the best."""
         problem, options, working_set = self.problem, self.options, self.working_set.revised(y != 0)
-        goal, limit = _ROUGH * options.goal(_STATIONARY), max(self.limit, 2 * problem.magnitude(y))
+        goal = _ROUGH * options.goal(_STATIONARY)
+        limit = max(self.limit, 2 * problem.cancellation(y))
         price = _REDUCED_PRICES[len(self.corrections) > 0] / max(options.effort, 1)
         y, rounds, count = y[working_set.members], [], problem.N + 1
         while y.any():
@@ -1352,10 +1456,9 @@ class _Search:
                 break
             count = int(np.count_nonzero(y))
             has_small = _has_small(y * working_set.blocks.scale, options.tol[2])
-            rounds.append(
-                (has_small, self.merit(end.cost, count, end.cancellation, price), count, iterate)
-            )
-            saliencies = working_set.saliencies(iterate, self.guide.values[0])
+            merit = self.merit(end.cost, count, end.cancellation, price)
+            rounds.append((has_small, merit, count, iterate))
+            saliencies = working_set.saliencies(iterate, self.lowest)
             y = _keep_largest(y, saliencies, int((1 - _PRUNED_SHARE) * count))
         has_small, _, _, iterate = min(rounds)
         point = problem.on_ellipsoid(working_set.embed(iterate.y))
@@ -1374,10 +1477,8 @@ class _Search:
         self.work += end.work + _TRIAL_WORK
         same = _ROUGH**2 * max(abs(merit), self.problem.be)  # What a rough descent leaves.
         if merit < math.inf and all(abs(merit - known.merit) > same for known in self.minima):
-            self.minima.append(
-                _Minimum(merit, iterate, self.working_set.perturbations(iterate, self.free))
-            )
-            self.minima = sorted(self.minima, key=lambda minimum: minimum.merit)[:_FINALISTS]
+            new = _Minimum(merit, iterate, self.working_set.perturbations(iterate, self.free))
+            self.minima = sorted([*self.minima, new], key=lambda kept: kept.merit)[:_FINALISTS]
 
     def _try_all(self, starts: list[Array]) -> None:
         for y in starts:
@@ -1387,9 +1488,9 @@ class _Search:
         """Mark about `size` points that could serve a new minimum."""
         problem, wanted = self.problem, np.zeros(self.problem.N, bool)
         penalties = _corrected(1.0, _lengths(self.corrections.T), len(self.corrections))
-        estimates = np.maximum(self.single_costs, self.guide.values[0]) + problem.be * penalties
+        estimates = np.maximum(self.single_costs, self.lowest) + problem.be * penalties
         wanted[_largest(-estimates, int(_PEAKS_SHARE * size))] = True
-        wanted[_shortlist(problem, self.guide.points[1], size, _PEAKS_SHARE)] = True
+        wanted[_shortlist(problem, self.ritz[1], size)] = True
         return wanted
 
     def _widen(self, size: int) -> None:
@@ -1410,20 +1511,15 @@ class _Search:
         The latter's ratio is huge for data far from the origin, where useful weights must cancel.
         """
         C, members = self.working_set.blocks.C, self.working_set.members
-        normals = _basis(self.ellipsoid.normals[:, members])
+        normals = _orthonormal(self.ellipsoid.normals[:, members])
         y = _project(base.generic_vectors(1, len(C))[0], normals)
-        y = _project(y, _basis(_unit_rows((C @ y)[None]), normals))
+        y = _project(y, _orthonormal(_unit_rows((C @ y)[None]), normals))
         vectors = y, *(start[members] for start in self.starts)
         generic, *others = (C.diagonal() @ y**2 / max(y @ C @ y, _TINY) for y in vectors)
-        free = min(max(_TAME, _GENERIC_SHARE * generic, *others), _MOST_FREE)
-        return min(free, max(self.problem.precision.largest_magnitude / _TAME, _TAME))
-
-
-def _check(ellipsoid: _Ellipsoid, point: Array, signs: Array) -> tuple[Array, float]:
-    """Return the excess slopes, with none on duplicates or null points, and the optimality."""
-    excesses = _excess_slopes(ellipsoid.problem, ellipsoid.normals, point, signs)
-    excesses[~ellipsoid.problem.is_distinct & (signs == 0)] = -1
-    return excesses, max(excesses.max(), 0.0)
+        # Keep seven digits of y'Cy, and room for descents below where noise would stop them.
+        room = self.problem.precision.most_cancellation / _FREE_CANCELLATION
+        needed = min(max(_GENERIC_SHARE * generic, *others), _CONSTRAINT_ERROR / base.EPS, room)
+        return max(needed, _FREE_CANCELLATION)
 
 
 def _as_start(problem: _Problem, y: Array) -> Array:
@@ -1458,32 +1554,21 @@ class _WorkingSet:
 
     def __init__(self, problem: _Problem, whole: _Basis, members: Array, blocks: Array) -> None:
         self.problem, self.whole, self.members = problem, whole, members
-        self.blocks = _Blocks(
-            blocks[0], blocks[1], problem.scale[members], problem.be, problem.precision.products
-        )
+        (C, D), scale = blocks, problem.scale[members]
+        self.blocks = _Blocks(C, D, scale, problem.be, problem.precision.products)
         # The basis comes first, and stays there in every revision.
-        self.origin = _Basis(np.arange(len(whole.basis)), whole.tableau.take(members, axis=1))
-
-    @staticmethod
-    def first(ellipsoid: _Ellipsoid, wanted: Array) -> _WorkingSet:
-        problem = ellipsoid.problem
-        whole = _first_basis(ellipsoid.normals, problem.is_distinct)
-        blocks = problem.blocks(whole.basis, whole.basis)
-        return _WorkingSet(problem, whole, whole.basis, blocks).revised(wanted)
+        self.origin = np.arange(len(whole[0])), whole[1].take(members, axis=1)
 
     def revised(self, wanted: Array) -> _WorkingSet:
         """Return the set for the marked points. Those held already come first, and are not read."""
         problem, marked = self.problem, self.problem.on_distinct(wanted) > 0
-        marked[self.whole.basis] = True
+        marked[self.whole[0]] = True
         held = marked[self.members].nonzero()[0]
         marked[self.members] = False
         members = np.append(self.members[held], marked.nonzero()[0])
         old = [A.take(held, axis=0).take(held, axis=1) for A in (self.blocks.C, self.blocks.D)]
         blocks = _bordered(old, problem.blocks(members[len(held) :], members))
         return _WorkingSet(problem, self.whole, members, blocks)
-
-    def covering(self, wanted: Array) -> _WorkingSet:
-        return self if wanted[self.members].sum() == wanted.sum() else self.revised(wanted)
 
     def embed(self, values: Array) -> Array:
         return _embed(values, self.members, self.problem.N)
@@ -1495,15 +1580,14 @@ class _WorkingSet:
         self, iterate: _Iterate, goal: float, steps: int, limit: float, admit: bool = True
     ) -> _Descent:
         """Move the iterate in place. Unless it may `admit` points, its support can only shrink."""
-        total = 0.0
+        blocks, total, aims = self.blocks, 0.0, (float(goal), float(limit), admit)
         while True:
             potrf = _POTRF if np.count_nonzero(iterate.y) > _BLOCKED else _POTF2
-            stop, cost, ratio, taken, work = _newton_descent(
-                self.blocks, iterate, goal, steps, limit, admit, potrf
-            )
+            stop, cost, ratio, taken, work = _newton_descent(blocks, iterate, aims, steps, potrf)
             steps, total = steps - taken, total + work
-            if stop != _Stop.ITERATION_LIMIT or not steps:
-                return _Descent(_Stop(stop), cost, ratio, total)
+            if stop != _PAUSED or not steps:
+                stops = _Stop.STATIONARY, _Stop.ITERATION_LIMIT, _Stop.STALLED, _Stop.RUNAWAY
+                return _Descent(stops[stop], cost, ratio, total)
 
     def saliencies(self, iterate: _Iterate, lowest: float) -> Array:
         """Estimate what w'Dw would lose without each weight, once the others made up for it."""
@@ -1519,12 +1603,12 @@ class _WorkingSet:
     def pairs(self, corrections: Array, lowest: float, free: float) -> Iterator[_Iterate]:
         """Yield, without end, each point with its best partner, the cheapest pair first."""
         size, corrections = len(self.members), corrections[:, self.members]
-        partners, signs, costs = np.arange(size), np.zeros(size), np.empty(size)
+        partners, signs, costs = out = np.zeros((3, size))
         gram = corrections.T @ corrections
-        _find_partners(self.blocks, gram, len(corrections), lowest, free, partners, signs, costs)
+        _find_partners(self.blocks, gram, len(corrections), lowest, free, out)
         for first in itertools.cycle(np.argsort(costs)):
             y = np.zeros(size)
-            y[partners[first]], y[first] = signs[first], 1.0
+            y[int(partners[first])], y[first] = signs[first], 1.0
             yield self.enter(y)
 
     def perturbations(self, iterate: _Iterate, free: float) -> Iterator[_Iterate]:
@@ -1543,9 +1627,8 @@ class _WorkingSet:
         w[basis], new = 0, np.abs(t * scale)
         l1, l2 = np.abs(w).sum() + new + basic.sum(axis=1), w @ w + new**2 + (basic**2).sum(axis=1)
         costs = forms[1] / forms[0] + self.blocks.be * l1**2 / l2
-        costs[~((forms[0] * free > t * t) & (new > _LEAST_JUMP * norm(y * scale)) & (y == 0))] = (
-            np.inf
-        )
+        is_far = (new > _LEAST_JUMP * norm(y * scale)) & (y == 0)
+        costs[~(is_far & (forms[0] * free > t * t))] = math.inf
         for point in itertools.cycle(np.argsort(costs.min(axis=0))):
             moved = _Iterate(*(part.copy() for part in iterate))
             moved.y[point] = t[costs[:, point].argmin(), point]
@@ -1560,21 +1643,14 @@ def _corrected(count: float, correction: Any, M: int) -> Any:
 
 @base.jit
 def _find_partners(
-    blocks: _Blocks,
-    gram: Array,
-    M: int,
-    lowest: float,
-    free: float,
-    partners: Array,
-    signs: Array,
-    costs: Array,
+    blocks: _Blocks, gram: Array, M: int, lowest: float, free: float, out: Array
 ) -> None:
-    """Fill in each point's cheapest earlier partner, and its weight, which is 0 if none helps.
+    """Fill `out` with each point's cheapest earlier partner, its weight or 0, and their cost.
 
     `gram` gives the squared l1 norm of the weights that restore the M constraints. They also
     bring w'Dw up to the `lowest` admissible eigenvalue, at least.
     """
-    C, D, be = blocks.C, blocks.D, blocks.be
+    C, D, be, partners, signs, costs = blocks.C, blocks.D, blocks.be, out[0], out[1], out[2]
     c, d, g, trials = np.empty(len(C)), np.empty(len(C)), np.empty(len(C)), np.empty(len(C))
     for i in range(len(C)):
         c[i], d[i], g[i] = C[i, i], D[i, i], gram[i, i]
@@ -1590,38 +1666,36 @@ def _find_partners(
                     partners[i], signs[i], costs[i] = j, sign, trials[j]
 
 
-# ---- 6. be > 0: the active-set Newton descent ---------------------------------------------------
+# ---- 7. be > 0: the active-set Newton descent ---------------------------------------------------
 #
-# Takes the problem on a working set, and any weights there. Moves them to a local minimum, with
-# exact zeros, and never raises the cost. If the weights run away, it returns the best tame point
-# that it passed.
+# An active-set Newton method on the reduced gradient. It moves any weights on a working set to a
+# local minimum, with exact zeros, and never raises the cost. docs/algorithms.md derives the model.
 #
 # With the signs held, the cost is smooth. The weights that have a sign are the active set. As in
 # the simplex method, one of them for each constraint is basic: it follows from the others through
-# the tableau, which a pivot updates when the basis changes. So each other point j has an edge z_j,
-# along which the constraints hold. A step admits the zero weights with the steepest slopes, builds
-# a convex Newton model on the active edges, walks to its minimum while stopping each weight that
-# reaches zero, and searches along that line. docs/algorithms.md derives the model.
+# the tableau. So each other point has a direction along which the constraints hold. A step admits
+# the zero weights with the steepest slopes, builds a convex model along the active directions, and
+# makes a projected search towards its minimum, which stops each weight that reaches zero.
 
 _LEAST_PIVOT = 1e-9  # A smaller entry of the tableau may be rounding.
 _WORST_TABLEAU = 30.0  # A larger entry on an active point shows that it would make a better basis.
 _PERTURBATION = 1e-9  # A basic weight is never zero, but this times be, so that no steps can cycle.
 _PERTURBATION_SPREAD = 100.0  # Pivots pass that on to other weights, up to this much larger.
-_VANISHED = 1e-12  # A weight that cancels down to this share is zero.
-_FIRST_SHIFT = 4.0**-3  # The least share of the concave part that makes the model convex,
-_SHIFT_GROWTH = 4.0  # and the factor between tries.
+_SHIFT_GROWTH = 4.0  # The factor between tries at making the model convex,
+_FIRST_SHIFT = _SHIFT_GROWTH**-3  # from this share of its concave part on.
 _LONGEST_STEP = 256.0  # The most that a Newton step is stretched.
 _LINE_TRIALS = 60  # Step lengths are halved or doubled, so this spans all of float64's digits.
 _IDLE_STEPS = 10  # It stalls after so many that gain only rounding, and 3 for each constraint.
 _STEP_OVERHEAD = 1e4  # What a step costs beside its loops, in multiply-adds,
 _GATHER_WORK = 12  # and what an entry of the model does.
-_PAUSE_WORK = 2e8  # After this much work, about 50 ms, a descent returns to let Ctrl-C in.
-_WALK_WORK = 2e9  # For the same reason, a walk ends after this much.
+_PAUSE_WORK = 1e9  # After this much work, about 0.2 s, a descent returns to let Ctrl-C in.
 
 # Large weights that cancel on close points lower the penalty without making w sparse. They show
-# in the magnitude, sum(C_ii y_i^2), which is near y'Cy = 1 if nothing cancels.
-_TAME = 100.0  # A ratio that is free of charge: opposite weights of about 10.
+# in the cancellation ratio, sum(C_ii y_i^2), which is near y'Cy = 1 without that.
+_FREE_CANCELLATION = 100.0  # A ratio that the merit accepts: opposite weights of about 7.
 _RUNAWAY = 2e4  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
+
+_ARRIVED, _PAUSED, _STALLED, _RAN_AWAY = range(4)  # How a descent can end.
 
 # LAPACK's Cholesky factorisations. Kernels take one as an argument, or numba could not cache them.
 _POTF2, _POTRF = (
@@ -1644,14 +1718,9 @@ class _Blocks(NamedTuple):
     rounding: float  # In a product.
 
 
-class _Basis(NamedTuple):
-    """The constraints, as ``tableau @ y = 0`` with ``tableau[:, basis]`` the identity."""
-
-    basis: Array
-    tableau: Array
-
-
 class _Iterate(NamedTuple):
+    """The constraints are ``tableau @ y = 0``, where ``tableau[:, basis]`` is the identity."""
+
     y: Array
     signs: Array
     basis: Array
@@ -1667,31 +1736,33 @@ class _Terms(NamedTuple):
 
     Cy: Array
     Dy: Array
+    gradient: Array  # `_reduce_gradient` fills it in.
+    n_active: int
     quadratic: float
     l1: float
     l2: float  # Squared.
-    magnitude: float
+    cancellation: float
 
 
 class _Model(NamedTuple):
-    """Half the Hessian on the edges of the active weights that are not basic."""
+    """Half the Hessian along the directions of the active weights that are not basic."""
 
     hessian: Array  # The lower triangle.
     concavity: Array  # The diagonal of the penalty's concave part.
-    normal: Array  # Cy on the edges.
-    edges: Array  # How each basic weight moves along each edge.
+    normal: Array  # Cy along the directions.
+    followers: Array  # How each basic weight moves along each direction.
 
 
 def _first_basis(normals: Array, eligible: Array) -> _Basis:
     basis, tableau = np.zeros(len(normals), np.intp), normals.copy()
     for row, entries in enumerate(tableau):
         _pivot(tableau, basis, row, np.abs(entries * eligible).argmax())
-    return _Basis(basis, tableau)
+    return basis, tableau
 
 
 def _enter(origin: _Basis, y: Array) -> _Iterate:
     """Make an iterate of y. A descent will set its basic weights to meet the constraints."""
-    basis, tableau = origin.basis.copy(), origin.tableau.copy()
+    basis, tableau = origin[0].copy(), origin[1].copy()
     if len(basis):
         largest = np.abs(y).argmax()  # That weight is kept, so it must not be basic.
         for row in (basis == largest).nonzero()[0]:
@@ -1706,13 +1777,11 @@ def _enter(origin: _Basis, y: Array) -> _Iterate:
 def _remove_perturbation(iterate: _Iterate, be: float) -> None:
     """Meet the constraints exactly, with zeros where only the perturbation left a weight."""
     iterate.y[iterate.basis] -= iterate.tableau @ iterate.y
-    y, least = (
-        iterate.y,
-        max(_PERTURBATION_SPREAD * _PERTURBATION * min(be, 1), base.EPS) * norm(iterate.y),
-    )
+    y, share = iterate.y, _PERTURBATION_SPREAD * _PERTURBATION * min(be, 1)
+    least = max(share, base.EPS) * norm(y)
     keep = np.abs(y) > least
     if len(iterate.basis) and y[~keep].any():
-        cleaned = _project(y[keep], _basis(iterate.tableau[:, keep]))
+        cleaned = _project(y[keep], _orthonormal(iterate.tableau[:, keep]))
         if norm(cleaned - y[keep]) < least:  # Otherwise the constraints need those weights.
             y[:], y[keep] = 0.0, cleaned
     np.sign(y, out=iterate.signs, where=y != 0)
@@ -1726,47 +1795,44 @@ def _pivot_among(tableau: Array, basis: Array, row: int, points: Array, least: f
 
 @base.jit
 def _newton_descent(
-    blocks: _Blocks,
-    iterate: _Iterate,
-    goal: float,
-    steps: int,
-    limit: float,
-    admit: bool,
-    potrf: Any,
+    blocks: _Blocks, iterate: _Iterate, aims: tuple[float, float, bool], steps: int, potrf: Any
 ) -> tuple[int, float, float, int, float]:
-    """Return why it stopped, the cost and magnitude there, and the steps and work that it took."""
-    y, size, M = iterate.y, len(iterate.y), len(iterate.basis)
-    Cy, Dy, gradient, last_y = np.empty(size), np.empty(size), np.empty(size), np.empty(size)
-    order, cost, magnitude = np.empty(size, np.intp), math.inf, math.inf
+    """Return how it ended, the cost and cancellation there, and the steps and work taken.
+
+    It `aims` at an optimality, within a limit of cancellation, and may or may not admit points.
+    """
+    (goal, limit, admit), y, size, M = aims, iterate.y, len(iterate.y), len(iterate.basis)
+    last_y, order, cost, cancellation = np.empty(size), np.empty(size, np.intp), math.inf, math.inf
     taken, idle, work, shift = 0, 0, 0.0, 0.0
     _restore_basic_weights(iterate)
     for j in range(size):
         iterate.signs[j], last_y[j] = np.sign(y[j]), y[j]
     while True:
         count = _settle_active_set(iterate, order, blocks.be)
-        terms = _normalise(blocks, y, order[:count], Cy, Dy)
-        if not (0 < terms.magnitude < limit and -terms.quadratic < _RUNAWAY * limit):
+        terms = _normalise(blocks, y, order[:count])
+        if not (0 < terms.cancellation < limit and -terms.quadratic < _RUNAWAY * limit):
             for j in range(size):
                 y[j], iterate.signs[j] = last_y[j], np.sign(last_y[j])
-            return _Stop.RUNAWAY.value, cost, magnitude, taken, work
-        cost, magnitude = terms.quadratic + blocks.be * terms.l1**2 / terms.l2, terms.magnitude
+            return _RAN_AWAY, cost, cancellation, taken, work
+        cost = terms.quadratic + blocks.be * terms.l1**2 / terms.l2
+        cancellation = terms.cancellation
         for j in range(size):
             last_y[j] = y[j]
         if idle > _IDLE_STEPS + 3 * M:
-            return _Stop.STALLED.value, cost, magnitude, taken, work
+            return _STALLED, cost, cancellation, taken, work
         if taken == steps or work > _PAUSE_WORK:
-            return _Stop.ITERATION_LIMIT.value, cost, magnitude, taken, work
-        _reduce_gradient(blocks, iterate, order[:count], terms, gradient)
-        active = order[: _admit(blocks, iterate, order, count, terms, gradient, goal, admit)]
+            return _PAUSED, cost, cancellation, taken, work
+        _reduce_gradient(blocks, iterate, order[:count], terms)
+        active = order[: _admit(blocks, iterate, order, terms, goal, admit)]
         if not len(active):
-            return _Stop.STATIONARY.value, cost, magnitude, taken, work
+            return _ARRIVED, cost, cancellation, taken, work
         model = _newton_model(blocks, iterate, active, terms)
         free = len(model.normal)
         factor, step = np.empty((free, free)), np.empty(len(active))
         shift = _convexify(model, shift, factor, potrf)
-        stops = _walk(model, factor, iterate, active, gradient, step)
+        stops = _projected_search(model, factor, iterate, active, terms.gradient, step)
         gain = _search_line(blocks, iterate, active, terms, step)
-        noise = blocks.rounding * (1 + abs(terms.quadratic)) * terms.magnitude
+        noise = blocks.rounding * (1 + abs(terms.quadratic)) * terms.cancellation
         idle, taken = 0 if gain > noise else idle + 1, taken + 1
         work += _STEP_OVERHEAD + size * (2 * count + (2 + stops) * M + _GATHER_WORK)
         work += _GATHER_WORK * len(active) ** 2 + free**2 * (free / _GATHER_WORK + 3 * stops)
@@ -1789,7 +1855,7 @@ def _restore_basic_weights(iterate: _Iterate) -> None:
     y, _, basis, tableau = iterate
     for i in basis:
         y[i] = 0.0
-    least = _VANISHED * math.sqrt(_dot(y, y))
+    least = _DEPENDENT * math.sqrt(_dot(y, y))
     for row in range(len(basis)):
         weight = -_dot(tableau[row], y)
         y[basis[row]] = weight if abs(weight) > least else 0.0
@@ -1833,8 +1899,9 @@ def _settle_active_set(iterate: _Iterate, order: Array, be: float) -> int:
 
 
 @base.inner
-def _normalise(blocks: _Blocks, y: Array, active: Array, Cy: Array, Dy: Array) -> _Terms:
-    """Scale y on to the ellipsoid, and fill in its products."""
+def _normalise(blocks: _Blocks, y: Array, active: Array) -> _Terms:
+    """Scale y on to the ellipsoid, and take its products."""
+    Cy, Dy = np.empty(len(y)), np.empty(len(y))
     for j in range(len(y)):
         Cy[j] = Dy[j] = 0.0
     for i in active:
@@ -1843,22 +1910,20 @@ def _normalise(blocks: _Blocks, y: Array, active: Array, Cy: Array, Dy: Array) -
     factor = 1 / np.sqrt(_dot(y, Cy))
     for j in range(len(y)):
         y[j], Cy[j], Dy[j] = factor * y[j], factor * Cy[j], factor * Dy[j]
-    quadratic = l1 = l2 = magnitude = 0.0
+    quadratic = l1 = l2 = cancellation = 0.0
     for i in active:
         quadratic += y[i] * Dy[i]
         l1 += abs(blocks.scale[i] * y[i])
         l2 += (blocks.scale[i] * y[i]) ** 2
-        magnitude += blocks.C[i, i] * y[i] ** 2
-    return _Terms(Cy, Dy, quadratic, l1, l2, magnitude)
+        cancellation += blocks.C[i, i] * y[i] ** 2
+    return _Terms(Cy, Dy, np.empty(len(y)), len(active), quadratic, l1, l2, cancellation)
 
 
 @base.inner
-def _reduce_gradient(
-    blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms, gradient: Array
-) -> None:
-    """Fill in half the slope along each edge. A zero weight's own l1 term is left out."""
+def _reduce_gradient(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms) -> None:
+    """Fill in half the slope along each direction. A zero weight's own l1 term is left out."""
     y, signs, basis, tableau = iterate
-    scale, Cy, ratio = blocks.scale, terms.Cy, terms.l1 / terms.l2
+    scale, Cy, gradient, ratio = blocks.scale, terms.Cy, terms.gradient, terms.l1 / terms.l2
     for j in range(len(y)):
         pull = blocks.be * ratio * scale[j] * (signs[j] - ratio * scale[j] * y[j])
         gradient[j] = terms.Dy[j] - terms.quadratic * Cy[j] + pull
@@ -1877,21 +1942,15 @@ def _reduce_gradient(
 
 @base.inner
 def _admit(
-    blocks: _Blocks,
-    iterate: _Iterate,
-    order: Array,
-    count: int,
-    terms: _Terms,
-    gradient: Array,
-    goal: float,
-    admit: bool,
+    blocks: _Blocks, iterate: _Iterate, order: Array, terms: _Terms, goal: float, admit: bool
 ) -> int:
-    """Give signs to the zero weights with the steepest edges, and list them after the `count`.
+    """Give signs to the zero weights with the steepest slopes, and list them after the active ones.
 
     Return the new size of the active set, or 0 if the point is stationary.
     """
     y, signs, basis, tableau = iterate
     scale, M, threshold = blocks.scale, len(basis), blocks.be * terms.l1 / terms.l2
+    count, gradient = terms.n_active, terms.gradient
     noise = residual = 0.0
     for i in order[:count]:
         noise += blocks.rounding * (1 + abs(terms.quadratic)) * abs(y[i])
@@ -1939,25 +1998,25 @@ def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Ter
             full[a, b] = smooth + weight * bend[b] - drift[a] * Cy[b] - Cy[a] * drift[b]
         full[a, a] -= be * (ratio * scale[i]) ** 2
     free, stiffest = size - M, 0.0
-    hessian, edges = np.empty((free, free)), np.empty((M, free))
+    hessian, followers = np.empty((free, free)), np.empty((M, free))
     concavity, normal = np.empty(free), np.empty(free)
-    for a in range(free):  # Take the rows, and then the columns, along the edges.
+    for a in range(free):  # Take the rows, and then the columns, along the directions.
         row, length, normal[a] = full[M + a], scale[active[M + a]] ** 2, Cy[M + a]
         for b in range(M):
-            edges[b, a] = -iterate.tableau[b, active[M + a]]
-            normal[a] += edges[b, a] * Cy[b]
-            length += (edges[b, a] * scale[active[b]]) ** 2
-            _add(row, edges[b, a], full[b])
+            followers[b, a] = -iterate.tableau[b, active[M + a]]
+            normal[a] += followers[b, a] * Cy[b]
+            length += (followers[b, a] * scale[active[b]]) ** 2
+            _add(row, followers[b, a], full[b])
         for b in range(a + 1):
             hessian[a, b] = row[M + b]
         for b in range(M):
-            _add(hessian[a, : a + 1], row[b], edges[b])
+            _add(hessian[a, : a + 1], row[b], followers[b])
         concavity[a] = be * ratio**2 * length
         stiffest = max(stiffest, abs(hessian[a, a]) + concavity[a])
     stiffest /= _dot(normal, normal)
     for a in range(free):
         _add(hessian[a, : a + 1], stiffest * normal[a], normal)
-    return _Model(hessian, concavity, normal, edges)
+    return _Model(hessian, concavity, normal, followers)
 
 
 @base.inner
@@ -1981,7 +2040,7 @@ def _convexify(model: _Model, last_shift: float, factor: Array, potrf: Any) -> f
 
 
 @base.inner
-def _walk(
+def _projected_search(
     model: _Model, factor: Array, iterate: _Iterate, active: Array, gradient: Array, step: Array
 ) -> int:
     """Fill in a step towards the model's minimum that stops each weight that reaches zero.
@@ -1989,8 +2048,8 @@ def _walk(
     In the coordinates of the Cholesky factor a stop is one more projection, so one factorisation
     serves any number of them. The first keeps the step tangent. Return how many there were.
     """
-    (M, free), y, signs = model.edges.shape, iterate.y, iterate.signs
-    most = min(free, 2 + int(_WALK_WORK / free**2))
+    (M, free), y, signs = model.followers.shape, iterate.y, iterate.signs
+    most = min(free, 2 + int(_PAUSE_WORK / free**2))
     stops, rest, move = np.empty((most, free)), np.empty(free), np.empty(M + free)
     moving = np.empty(M + free)
     for a in range(M + free):
@@ -2012,7 +2071,7 @@ def _walk(
             free_move[a] *= moving[M + a] / factor[a, a]
             _add(free_move[:a], -free_move[a], factor[a])
         for row_index in range(M):
-            move[row_index] = moving[row_index] * _dot(model.edges[row_index], free_move)
+            move[row_index] = moving[row_index] * _dot(model.followers[row_index], free_move)
         blocking, reach = 0, 1.0
         for a in range(M + free):
             sign, weight = signs[active[a]], y[active[a]] + step[a]
@@ -2024,7 +2083,7 @@ def _walk(
         moving[blocking], step[blocking] = 0.0, -y[active[blocking]]
         for a in range(free):
             rest[a] *= 1 - reach
-            stops[count, a] = model.edges[blocking, a] if blocking < M else a == blocking - M
+            stops[count, a] = model.followers[blocking, a] if blocking < M else a == blocking - M
     return most
 
 
@@ -2066,167 +2125,132 @@ def _search_line(
     for a in range(len(active)):
         i = active[a]
         moved = y[i] + length * step[a]
-        y[i] = moved if signs[i] * moved > _VANISHED * abs(y[i]) else 0.0
+        y[i] = moved if signs[i] * moved > _DEPENDENT * abs(y[i]) else 0.0
     return gain
 
 
-# ---- 7. be = 0: Davidson's method ---------------------------------------------------------------
+# ---- 8. be = 0: Davidson's method ---------------------------------------------------------------
 #
-# Takes the admissible set. Returns the lowest admissible eigenvectors of D and C, with residuals
-# checked on fresh products, or rough ones to guide the search for be > 0. C may be singular.
-#
-# It keeps an orthonormal, admissible basis with its products, solves the small problem in it, and
-# extends it by the residuals. It never starts from the caller's vector, which might be another
-# eigenvector. Where the residuals shrink too slowly, it factorises D - sigma * C to precondition
-# them. Where LAPACK on the whole problem is quicker, that gives the first basis, and the last.
+# The block Davidson method for the lowest eigenvectors of D and C, where C may be singular. It
+# solves the problem in a small admissible basis (Rayleigh-Ritz), and extends that by the residuals.
+# If they shrink too slowly, a Cholesky factor of D - sigma * C preconditions them. It never starts
+# from the caller's vector, which might be another eigenvector.
 
 _EIGENVECTOR = 1e-9  # The relative residual that counts as converged.
-_LAST_DIGIT = 1e-5  # A residual that promises under this share of the cost may be rounding.
 _DIRECT = 200  # LAPACK is as quick with this few free dimensions, and needs no factor,
 _DIRECT_SHARE = 25  # or if one eigenvector in so many is wanted.
 _BLOCK_STEPS = 48  # Extensions in one iteration.
-_IDLE_ITERATIONS = 3  # A converged run gives up a tighter tol after so many with no progress.
-_SPARE_ROWS = 24  # The basis is cut back when it has 4 rows for each wanted vector and this many.
-_KEPT_ROWS = 8  # It then keeps 2 for each, and this many.
-
-_GUIDE_STEPS = 16  # The most extensions that a sketch gets.
-_GUIDE_ERROR = 0.3  # The relative residual at which it stops.
-_SAMPLE = 16  # Points in the sample that gives the first sketch, and two for each vector involved.
-_SAMPLE_PEAKS = 0.25  # The share of them that is taken where a generic product with D peaks.
-
-# The rate of convergence is measured over this many steps. The first is for a D that looks definite
-# and has no factor yet: it nearly always needs one, whereas kernel PCA only starts slowly.
-_RATE_STEPS = (1, 3)
-_SLOWEST_RATE = 1e-3  # In nepers for each step. It keeps the estimate finite.
+_SPARE_ROWS = 8  # A restart keeps two rows for each wanted vector, and this many.
+_SKETCH_SIZE = 16  # A sketch takes so many points, more if N is large, and at most so many steps.
+_SKETCH_ERROR = 0.3  # The relative residual at which it stops.
+_PEAKS_SHARE = 0.4  # Of a shortlist of points, where some vectors peak. The rest is from all over.
+_RATE_STEPS = 3  # The rate of convergence is measured over so many.
 _SIGMA_GROWTH = 8.0  # While D - sigma * C is not definite, sigma moves this much further down,
 _SIGMA_TRIALS = 24  # up to so many times.
 _MAX_FACTOR = 12_000  # The largest dense factor: 1.2 GB.
 _MAX_OPERATOR_FACTOR = 2048  # For operators, each row also costs a product.
 _MAX_BANDWIDTH = 4000  # A sparse factor fills about the square of its bandwidth densely.
-_ROWS_PER_STEP = 100  # A dense factorisation costs one step for each so many rows,
-_SPARSE_STEPS = 6  # and a sparse one this many, besides its dense part.
-_STEP_WORK = (1e6, 100)  # The multiply-adds of a sparse step: fixed, and for each row.
+_ROW_WORK = 100  # A step's multiply-adds for each row. A dense factor costs a step for so many.
+_STEP_WORK = 1e6  # What a step's Python costs.
 
 
 def _minimise_davidson(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
     problem, subspace = ellipsoid.problem, _Subspace(ellipsoid, 1)
-    progress, stop = _Progress(problem, start, options), _Stop.UNBOUNDED
-    for points, stop in subspace.converge(options):
-        point, final = points[:, 0], stop is not _Stop.ITERATION_LIMIT
-        # A start that is as low is an answer too, even if the eigenvalue is repeated.
-        if final and progress.best is start and not problem.undercuts(point, start):
-            point = start if subspace.error(start) <= options.goal(_EIGENVECTOR) else point
-        progress.offer(point, final)
-    if subspace.unbounded:
-        stop = _Stop.UNBOUNDED
-    else:
-        problem.require_digits(progress.best)
-    _close_davidson(progress.log, stop, subspace.error(progress.best))
-    return progress.log
+    points, stop = subspace.converge(options)
+    point = points[:, 0] if points.size and stop is not _Stop.UNBOUNDED else start
+    # A start that is as low is an answer too, even if the eigenvalue is repeated.
+    is_answer = subspace.errors(start[:, None])[0] <= options.goal(_EIGENVECTOR)
+    if problem.undercuts(start, point) or (is_answer and not problem.undercuts(point, start)):
+        point = start
+    if stop is not _Stop.UNBOUNDED:
+        _require_digits(problem, point)
+    log = _log_of(problem, start, point, options)
+    return _closed(log, stop, subspace.errors(point[:, None])[0])
 
 
 def _lowest_components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) -> list[_Log]:
-    """Find all the eigenvectors together. The starts give only their signs.
-
-    Return none if the cost is unbounded.
-    """
-    problem, count = ellipsoid.problem, len(starts)
-    subspace = _Subspace(ellipsoid, count)
-    last = deque(subspace.converge(options), maxlen=1)
-    if subspace.unbounded:
+    """Find all the eigenvectors together, with the starts' signs, unless the cost is unbounded."""
+    problem, subspace, logs = ellipsoid.problem, _Subspace(ellipsoid, len(starts)), []
+    points, stop = subspace.converge(options)
+    if stop is _Stop.UNBOUNDED:
         return []
-    points, stop = last[0] if last else (np.empty((3, 0, 0)), _Stop.STALLED)
-    if points.shape[1] < count:
-        raise _rank_error(problem, count, points.shape[1])
-    largest, logs = abs(problem.cost_of(points[:, 0])), []
-    errors = subspace.checked_errors(points)
-    for point, start, error in zip(points.swapaxes(0, 1), starts, errors, strict=True):
-        problem.require_digits(point, largest)
-        w = point[0] * problem.scale * math.copysign(1, start / problem.scale @ point[1]) + 0.0
-        logs.append(_Log(w, problem.cost_of(point) * problem.unit, options))
-        _close_davidson(logs[-1], stop, error)
+    if points.shape[1] < len(starts):
+        raise _rank_error(problem, len(starts), points.shape[1])
+    for k, error in enumerate(subspace.errors(points)):
+        _require_digits(problem, point := points[:, k], abs(problem.cost_of(points[:, 0])))
+        w = point[0] * problem.scale * math.copysign(1, starts[k] / problem.scale @ point[1]) + 0.0
+        logs.append(_closed(_Log(w, problem.cost_of(point) * problem.unit, options), stop, error))
     return logs
 
 
-def _close_davidson(log: _Log, stop: _Stop, error: float) -> None:
+def _closed(log: _Log, stop: _Stop, error: float) -> _Log:
     """The check on the point that is returned has the last word."""
-    if error <= _EIGENVECTOR and stop is not _Stop.UNBOUNDED:
-        stop = _Stop.STATIONARY
-    elif stop is _Stop.STATIONARY:
-        stop = _Stop.STALLED
-    log.close(stop, error)
+    is_converged = error <= _EIGENVECTOR and stop is not _Stop.UNBOUNDED
+    return log.close(_Stop.STATIONARY if is_converged else stop, error)
 
 
-class _Sketch(NamedTuple):
-    """Rough eigenvalues, lowest first, and their vectors as points."""
+class _Ritz(NamedTuple):
+    """The lowest eigenpairs in a basis, found with D + shift * C + ridge * I as the metric."""
 
     values: Array
-    points: Array
-    unbounded: bool
+    weights: Array
+    shift: float
+    ridge: float
 
 
 class _Subspace:
-    """A search space for the `wanted` lowest admissible eigenvectors, with its products."""
+    """A search space for the `wanted` lowest admissible eigenvectors, and their Ritz pairs."""
 
     def __init__(self, ellipsoid: _Ellipsoid, wanted: int) -> None:
         self.problem, self.normals, self.wanted = ellipsoid.problem, ellipsoid.normals, wanted
-        self.store = self.basis = np.empty((3, 0, self.problem.N))  # The basis heads the store.
+        self.basis = np.empty((3, 0, self.problem.N))  # As points.
         self.projected = np.empty((3, 0, 0))  # The diagonal of C, then C and D, in the basis.
-        self.previous = self.latest = np.empty((0, 0))  # The weights of recent Ritz vectors.
-        self.shift, self.ridge, self.unbounded = _LEAST_SHIFT, 0.0, False
+        self.ritz = self.previous = _Ritz(np.empty(0), np.empty((0, 0)), _LEAST_SHIFT, 0.0)
         self.factoriser = _Factoriser(self.problem)
         self.solve: _Solver | None = None  # The preconditioner.
-        self.errors: list[float] = []  # Of the slowest vector, since the last factorisation.
+        self.history: list[float] = []  # Errors over their goal, since the last factorisation.
 
-    def sketch(self) -> _Sketch:
-        """Approximate the lowest eigenvectors, well enough to tell which points matter."""
-        problem = self.problem
-        self._seed(
-            _SAMPLE + math.isqrt(problem.N) // 2 + 2 * (self.wanted + len(self.normals)),
-            self.wanted,
-        )
-        for _ in range(_GUIDE_STEPS):
-            values, points = self._ritz(self.wanted)
-            if not len(values):
-                point = problem.on_ellipsoid(_project(problem.probe[0], self.normals))
-                return _Sketch(np.array([point[0] @ point[2]]), point[:, None], self.unbounded)
+    @property
+    def is_unbounded(self) -> bool:
+        return self.ritz.shift > self.problem.precision.largest_shift
+
+    def sketch(self) -> tuple[float, Array]:
+        """Return the lowest eigenvalue and the wanted points, roughly. They show what matters."""
+        problem, (y, Cy, Dy) = self.problem, self.problem.probe
+        involved = self.wanted + len(self.normals)
+        self._seed(_SKETCH_SIZE + math.isqrt(problem.N) // 2 + 2 * involved)
+        if not len(self.ritz.values):
+            point = problem.on_ellipsoid(_project(y, self.normals))
+            return point[0] @ point[2], point[:, None]
+        for _ in range(_SKETCH_SIZE):
+            values, points = self.ritz.values, self.ritz.weights @ self.basis
             residuals = _project(points[2] - values[:, None] * points[1], self.normals)
-            goal = _GUIDE_ERROR * max(
-                problem.be, min(abs(values[0]), problem.typical_cost - values[0])
-            )
-            distance = norm(residuals[0]) / norm(points[1, 0])
-            if distance <= goal:
+            scale = max(problem.be, min(abs(values[0]), y @ Dy / max(y @ Cy, _TINY) - values[0]))
+            excess = norm(residuals[0]) / norm(points[1, 0]) / (_SKETCH_ERROR * scale)
+            may_factorise = self.factoriser.is_sparse  # A dense factor would outweigh the search.
+            if excess <= 1 or not self._expand(residuals, points, excess, may_factorise):
                 break
-            if self.factoriser.is_sparse and self._is_slow(distance / goal, values[0]):
-                self._factorise(values[0], distance)
-            if not self._expand(residuals, points, values[0]):
-                break
-        return _Sketch(values, points, False)
+        return values[0], points
 
-    def converge(self, options: _Options) -> Iterator[tuple[Array, _Stop]]:
-        """After each iteration yield the eigenvectors, and why the run would stop there."""
-        problem, goal = self.problem, options.goal(_EIGENVECTOR)
+    def converge(self, options: _Options) -> tuple[Array, _Stop]:
+        """Return the eigenvectors, with fresh products, and why it went no further."""
+        problem, goal, record = self.problem, options.goal(_EIGENVECTOR), math.inf
         free = problem.N - len(self.normals)
         many = _DIRECT_SHARE * self.wanted >= free and self.factoriser.fits_densely
-        self._seed(problem.N if free <= _DIRECT or many else 0, self.wanted)
-        record, idle = math.inf, 0
+        self._seed(problem.N if free <= _DIRECT or many else 0)
         for _ in range(options.Nit):
-            Y, exhausted = self._refine(goal / 2, min(options.Nit_inner, _BLOCK_STEPS))
-            if not len(Y):
-                return
-            points = problem.multiply(Y)
+            exhausted = self._refine(goal / 2, min(options.Nit_inner, _BLOCK_STEPS))
+            points = problem.multiply(self.ritz.weights @ self.basis[0])
+            if not points.size:
+                return points, _Stop.UNBOUNDED if self.is_unbounded else _Stop.STALLED
             points = np.linalg.inv(np.linalg.cholesky(points[0] @ points[1].T)) @ points
-            error = self.checked_errors(points).max()
-            record, idle = (error, 0) if error < record else (record, idle + 1)
-            if error <= goal or exhausted or (idle >= _IDLE_ITERATIONS and error <= _EIGENVECTOR):
-                yield points, _Stop.STATIONARY if error <= goal else _Stop.STALLED
-                return
-            yield points, _Stop.ITERATION_LIMIT
+            error = self.errors(points).max()
+            if error <= goal or exhausted or record <= error <= _EIGENVECTOR:
+                return points, _Stop.STALLED
+            record = min(record, error)
+        return points, _Stop.ITERATION_LIMIT
 
-    def error(self, point: Array) -> float:
-        return self.checked_errors(point[:, None])[0]
-
-    def checked_errors(self, points: Array) -> Array:
+    def errors(self, points: Array) -> Array:
         """Return each relative residual, or less if it promises no gain beyond rounding.
 
         Where D - sigma * C is singular, its solver magnifies rounding, and residuals have a floor.
@@ -2237,171 +2261,148 @@ class _Subspace:
             # The solver is for the lowest eigenvalue, and understates gains on smaller ones.
             gains = np.abs(np.einsum("ij,ij->i", residuals, self.solve(residuals)))
             gains *= np.maximum(sizes[0] / sizes, 1)
-            rounding = self.problem.precision.product_noise(self.shift) * _lengths(points[0]) ** 2
-            rounding = np.minimum(rounding, _LAST_DIGIT * sizes)
-            errors = np.fmin(errors, gains / rounding * _EIGENVECTOR)
+            noise = self.problem.precision.product_noise(self.ritz.shift) * _lengths(points[0]) ** 2
+            errors = np.fmin(errors, gains / np.minimum(noise, _NEGLIGIBLE * sizes) * _EIGENVECTOR)
         return errors
 
-    def _refine(self, goal: float, steps: int) -> tuple[Array, bool]:
-        """Expand until the wanted vectors reach the goal. Also say if no expansion is left."""
-        for step in range(steps + 1):
-            values, points = self._ritz(self.wanted)
-            residuals, errors = self._residuals(points)
-            open_ = np.flatnonzero(errors > goal)
-            if step == steps or not len(open_):
+    def _refine(self, goal: float, steps: int) -> bool:
+        """Expand until the wanted vectors reach the goal. Say whether no expansion is left."""
+        for _ in range(steps):
+            residuals, errors = self._residuals(points := self.ritz.weights @ self.basis)
+            if not (open_ := errors > goal).any():
                 break
-            if self._is_slow(errors.max() / goal, values[0]):
-                if self.checked_errors(points).max() <= _EIGENVECTOR:
-                    return points[0], True
-                self._factorise(values[0], norm(residuals[0]) / norm(points[1, 0]))
-            if not self._expand(residuals[open_], points[:, open_], values[0]):
-                return points[0], True
-        return points[0], False
+            if self.solve and self._is_slow() and self.errors(points).max() <= _EIGENVECTOR:
+                return True
+            if not self._expand(residuals[open_], points[:, open_], errors.max() / goal, True):
+                return True
+        return False
 
     def _residuals(self, points: Array, generous: bool = False) -> tuple[Array, Array]:
         """Return the projected residuals, and their sizes beside the terms and their rounding.
 
         That is the usual rounding, to aim for, or if `generous` a bound on it, to judge by.
         """
-        precision, (Y, CY, DY) = self.problem.precision, points
-        DY = DY + self.ridge * Y
+        precision, (Y, CY, DY), (_, _, shift, ridge) = self.problem.precision, points, self.ritz
+        DY = DY + ridge * Y
         values = np.einsum("ij,ij->i", Y, DY)
-        residuals, along = DY - values[:, None] * CY, CY
-        if len(self.normals):
-            residuals, along = _project(np.array([residuals, CY]), self.normals)
+        residuals, along = _project(np.array([DY - values[:, None] * CY, CY]), self.normals)
         # Each point is held to y'Cy = 1 and C-orthogonal to those before it, so multiples of their
         # Cy do not count. Rounding leaves large ones if the weights cancel.
         frame = np.linalg.qr(along.T)[0]
         rest = residuals - np.tril(residuals @ frame) @ frame.T
         length_Y, length_CY, length_DY, length = _lengths(np.array([Y, CY, DY, rest]))
         terms = length_DY + np.abs(values) * length_CY
-        rounding = (precision.size_D + self.shift) * length_Y
-        rounding += precision.size_C * abs(values) * np.sqrt(self.problem.magnitude(Y))
+        rounding = (precision.size_D + shift) * length_Y
+        rounding += precision.size_C * abs(values) * np.sqrt(self.problem.cancellation(Y))
         rounding *= _ROUNDINGS * precision.products
-        if generous:
-            rounding += precision.product_noise(self.shift) * length_Y
+        rounding += generous * precision.product_noise(shift) * length_Y
         return residuals, length / (terms + rounding / _EIGENVECTOR)
 
-    def _seed(self, size: int, count: int) -> None:
-        """Add `count` eigenvectors of a sample of `size` points, or else generic vectors.
+    def _seed(self, size: int) -> None:
+        """Start from the eigenvectors of a sample of `size` points, or else from generic vectors.
 
         A kernel's eigenvectors are close to those of a sample, which cost no full product.
         """
         problem = self.problem
         if size:
-            index = _shortlist(problem, problem.probe[2:], size, _SAMPLE_PEAKS)
+            index = _shortlist(problem, problem.probe[2:], size)
             stack = np.array([np.diag(problem.diagonals[0, index]), *problem.blocks(index, index)])
-            if len(self.normals):
-                Z = _complement(self.normals.take(index, axis=1))
-                vectors = self._lowest(Z @ stack @ Z.T, count)[1] @ Z
-            else:
-                vectors = self._lowest(stack, count)[1]
-            rows = _embed(_basis(_unit_rows(vectors)), index, problem.N)
-            self._append(rows)
-            if size >= problem.N:
-                return
-        if not self.basis.size and not self.unbounded:
-            self._extend(base.generic_vectors(count, problem.N, seed=1))
+            Z = _complement(self.normals.take(index, axis=1))
+            stack = Z @ stack @ Z.T if len(self.normals) else stack
+            sample = _rayleigh_ritz(problem, stack, self.wanted, _LEAST_SHIFT)
+            self.ritz = self.ritz._replace(shift=sample.shift)
+            self._append(_embed(_orthonormal(_unit_rows(sample.weights @ Z)), index, problem.N))
+        if not self.basis.size and size < problem.N:
+            self._extend(base.generic_vectors(self.wanted, problem.N, seed=1))
 
-    def _is_slow(self, excess: float, value: float) -> bool:
-        """Whether shrinking the error by `excess` at the recent rate costs more than a factor."""
-        self.errors.append(excess)
-        steps = _RATE_STEPS[bool(value < 0 or self.solve)]
-        if len(self.errors) < steps + 2:
+    def _is_slow(self) -> bool:
+        """Whether reaching the goal at the recent rate would cost more than a factor."""
+        # A definite D nearly always needs a first factor, whereas kernel PCA only starts slowly.
+        history, steps = self.history, _RATE_STEPS if self.ritz.values[0] < 0 or self.solve else 1
+        if len(history) < steps + 2:
             return False
-        rate = math.log(min(self.errors[:-steps]) / min(self.errors)) / steps
-        return math.log(excess) > self.factoriser.cost * max(rate, _SLOWEST_RATE)
+        rate = math.log(min(history[:-steps]) / min(history)) / steps
+        return math.log(history[-1]) > self.factoriser.cost * (rate + _TINY)
 
     def _factorise(self, value: float, distance: Any) -> None:
         """The lowest eigenvalue is below `value`, and probably within `distance` of it."""
+        precision, shift, self.history = self.problem.precision, self.ritz.shift, []
         # The first factor keeps well clear of failing, and suits a definite D.
-        distance = max(distance, self.problem.precision.ridge(self.shift))
+        distance = max(distance, precision.ridge(shift))
         distance = distance if self.solve else abs(value) or distance
-        self.errors = []
         for sigma in value - distance * _SIGMA_GROWTH ** np.arange(_SIGMA_TRIALS):
-            ridge = self.problem.precision.ridge(max(self.shift, abs(sigma)))
-            if solve := self.factoriser.solver(sigma, ridge):
+            if solve := self.factoriser.solver(-sigma, 1, precision.ridge(max(shift, abs(sigma)))):
                 self.solve = _within(solve, self.normals)
                 return
 
-    def _expand(self, residuals: Array, points: Array, value: float) -> bool:
-        if self.basis.shape[1] > 4 * self.wanted + _SPARE_ROWS:
-            self._shrink()
+    def _expand(self, residuals: Array, points: Array, excess: Any, may_factorise: bool) -> bool:
+        """Extend the basis by the preconditioned residuals. Say whether that added anything."""
+        self.history.append(excess)
+        if may_factorise and self._is_slow():
+            self._factorise(self.ritz.values[0], norm(residuals[0]) / norm(points[1, 0]))
         if self.solve:
             residuals = self.solve(residuals)
-        elif value < 0 and not self.factoriser.is_sparse:
+        elif self.ritz.values[0] < 0 and not self.factoriser.is_sparse:
             # Kernel PCA ends with w = a * Cw + b. The misfit is its residual, preconditioned free.
             scale = self.problem.scale
             pair = np.array([points[0] * scale, points[1] / scale])
             w, Cw = pair - pair.sum(axis=2, keepdims=True) / len(scale)
             a = np.einsum("ij,ij->i", w, Cw) / np.einsum("ij,ij->i", Cw, Cw)
             residuals = np.concatenate([residuals, (w - a[:, None] * Cw) / scale])
-        return self._extend(residuals)
+        if self.basis.shape[1] > 3 * (kept := 2 * self.wanted + _SPARE_ROWS):
+            self._restart(kept)
+        return self._extend(residuals) and len(self.ritz.values) > 0
 
-    def _shrink(self) -> None:
+    def _restart(self, kept: int) -> None:
         # Keeping the previous vectors too preserves the pace of conjugate gradients.
-        size = self.basis.shape[1]
-        previous = np.pad(self.previous, ((0, 0), (0, size)))[:, :size]
-        kept = self._lowest(self.projected, 2 * self.wanted + _KEPT_ROWS)[1]
-        self._combine(_basis(_unit_rows(np.vstack([kept, previous]))))
-        self.latest = self.latest[:0]
+        previous = _embed(old := self.previous.weights, slice(old.shape[1]), self.basis.shape[1])
+        lowest = _rayleigh_ritz(self.problem, self.projected, kept, self.ritz.shift).weights
+        axes = _orthonormal(_unit_rows(np.vstack([lowest, previous])))
+        self.basis, self.projected = axes @ self.basis, axes @ self.projected @ axes.T
+        self.ritz = self.ritz._replace(weights=self.ritz.weights @ axes.T)
 
     def _extend(self, vectors: Array) -> bool:
-        rows = _basis(_unit_rows(vectors * self.problem.is_live), self.normals, self.basis[0])
+        rows = _orthonormal(_unit_rows(vectors * self.problem.is_live), self.normals, self.basis[0])
         self._append(rows)
         return len(rows) > 0
 
     def _append(self, rows: Array) -> None:
-        points, old = self.problem.multiply(rows), self.basis.shape[1]
-        if old + len(rows) > self.store.shape[1]:
-            self.store = np.empty((3, 2 * (old + len(rows)) + _SPARE_ROWS, self.problem.N))
-            self.store[:, :old] = self.basis
-        self.basis = self.store[:, : old + len(rows)]
-        self.basis[:, old:] = points
+        self.basis = np.concatenate([self.basis, points := self.problem.multiply(rows)], axis=1)
         points[0] *= self.problem.diagonals[0]
         self.projected = _bordered(self.projected, points @ self.basis[0].T)
+        ritz = _rayleigh_ritz(self.problem, self.projected, self.wanted, self.ritz.shift)
+        self.previous, self.ritz = self.ritz, ritz
 
-    def _combine(self, weights: Array) -> None:
-        self.store[:, : len(weights)] = weights @ self.basis
-        self.basis = self.store[:, : len(weights)]
-        self.projected = weights @ self.projected @ weights.T
 
-    def _ritz(self, count: int) -> tuple[Array, Array]:
-        self.previous = self.latest[: self.wanted]
-        values, self.latest = self._lowest(self.projected, count)
-        return values, self.latest @ self.basis
+def _rayleigh_ritz(problem: _Problem, stack: Array, count: int, shift: float) -> _Ritz:
+    """Return the lowest eigenpairs, from the diagonal of C, then C and D, in some basis.
 
-    def _lowest(self, stack: Array, count: int) -> tuple[Array, Array]:
-        """Return the lowest eigenvalues and vectors, from a stack like `projected`.
-
-        It solves the inverse problem, of C against D + shift * C, so that C may be singular.
-        Vectors whose C-norm is noise are left out, and all are if the cost is unbounded.
-        """
-        precision = self.problem.precision
-        gram, C, D = (stack + stack.swapaxes(1, 2)) / 2  # Whitening would magnify any asymmetry.
-        noise = _NOISE_MARGIN * precision.entries * precision.size_C
-        is_clear = _cholesky(C, -max(noise, precision.stored * precision.size_C)) is not None
-        axes = np.eye(len(C))
-        if not is_clear:
-            self.problem.check_precision(C, gram)
-            # On C's own axes, largest first, whitening keeps its null space's rounding to itself.
-            axes = np.linalg.eigh(C)[1].T[::-1].copy()
-            C, D = ((A + A.T) / 2 for A in (axes @ C @ axes.T, axes @ D @ axes.T))
-        # The ridge biases the vectors, and needs its margin only where C is close to singular.
-        share = 1 / _NOISE_MARGIN if is_clear else 1.0
-        # Twice the shift that is just enough keeps the factor clear of being singular.
-        while _cholesky(D + self.shift / 2 * C, share * precision.ridge(self.shift) / 2) is None:
-            self.shift *= 2
-        self.unbounded = self.shift > precision.largest_shift
-        if self.unbounded or not len(C):
-            return np.empty(0), C[:0]
-        self.ridge = share * precision.ridge(self.shift)
-        whitened, whiten = _whiten(C, _cholesky(D + self.shift * C, self.ridge))
-        inverses, vectors = np.linalg.eigh(whitened)
-        vectors = vectors.T @ whiten @ axes
-        sound = np.flatnonzero(inverses > noise * (vectors @ gram * vectors).sum(axis=1))
-        sound = sound[::-1][:count]
-        return 1 / inverses[sound] - self.shift, vectors[sound] / np.sqrt(inverses[sound, None])
+    It solves the inverse problem, of C against D + shift * C, so that C may be singular.
+    Vectors whose C-norm is noise are left out, and all are if the cost is unbounded.
+    """
+    precision = problem.precision
+    gram, C, D = (stack + stack.swapaxes(1, 2)) / 2  # Whitening would magnify any asymmetry.
+    noise, axes = _NOISE_MARGIN * precision.entries * precision.size_C, np.eye(len(C))
+    is_clear = _cholesky(C, -max(noise, precision.stored * precision.size_C)) is not None
+    if not is_clear:
+        _check_precision(problem, C, gram)
+        # On C's own axes, largest first, whitening keeps its null space's rounding to itself.
+        axes = np.linalg.eigh(C)[1].T[::-1].copy()
+        C, D = ((A + A.T) / 2 for A in (axes @ C @ axes.T, axes @ D @ axes.T))
+    # The ridge biases the vectors, and needs its margin only where C is close to singular.
+    share = 1 / _NOISE_MARGIN if is_clear else 1.0
+    # Twice the shift that is just enough keeps the factor clear of being singular.
+    while _cholesky(D + shift / 2 * C, share * precision.ridge(shift) / 2) is None:
+        shift *= 2
+    if shift > precision.largest_shift or not len(C):
+        return _Ritz(np.empty(0), C[:0], shift, 0.0)
+    ridge = share * precision.ridge(shift)
+    whitened, whiten = _whiten(C, _cholesky(D + shift * C, ridge))
+    inverses, vectors = np.linalg.eigh(whitened)
+    vectors = vectors.T @ whiten @ axes
+    sound = np.flatnonzero(inverses > noise * (vectors @ gram * vectors).sum(axis=1))[::-1][:count]
+    weights = vectors[sound] / np.sqrt(inverses[sound, None])
+    return _Ritz(1 / inverses[sound] - shift, weights, shift, ridge)
 
 
 def _within(solve: _Solver, normals: Array) -> _Solver:
@@ -2419,7 +2420,7 @@ def _within(solve: _Solver, normals: Array) -> _Solver:
 
 
 class _Factoriser:
-    """Makes solvers for D - sigma * C + ridge * I, where the kinds of C and D allow it."""
+    """Makes solvers for of_C * C + of_D * D + ridge * I, where the kinds of C and D allow it."""
 
     def __init__(self, problem: _Problem) -> None:
         self.problem = problem
@@ -2432,26 +2433,26 @@ class _Factoriser:
         """About how many of Davidson's steps a factorisation is worth: inf if out of reach."""
         N = self.problem.N
         if not self.is_sparse:
-            return 3 + N / _ROWS_PER_STEP if self.fits_densely else math.inf
+            return _RATE_STEPS + N / _ROW_WORK if self.fits_densely else math.inf
         pattern = abs(self._sparse[0]) + abs(self._sparse[1])
         place = np.argsort(reverse_cuthill_mckee(pattern, symmetric_mode=True))
         rows = np.repeat(place, np.diff(pattern.indptr))
         width = float(np.abs(rows - place[pattern.indices]).max(initial=0))
-        steps = _SPARSE_STEPS + 2 * width**3 / (_STEP_WORK[0] + _STEP_WORK[1] * N)
+        steps = 2 * (_RATE_STEPS + width**3 / (_STEP_WORK + _ROW_WORK * N))
         return steps if width <= _MAX_BANDWIDTH else math.inf
 
-    def solver(self, sigma: float, ridge: float) -> _Solver | None:
+    def solver(self, of_C: float, of_D: int, ridge: float) -> _Solver | None:
         """Return a function that solves for each row, or None if the matrix is not definite."""
         problem, scale = self.problem, self.problem.scale
         # The caller's units save two passes over the matrices.
         factorise = self._sparse_solver if self.is_sparse else self._dense_solver
-        solve = factorise(sigma * problem.unit, ridge * problem.unit / scale**2)
+        solve = factorise(of_C * problem.unit, of_D, ridge * problem.unit / scale**2)
         return solve and (lambda Y: solve(Y / scale) * (problem.unit / scale))
 
-    def _dense_solver(self, sigma: float, ridges: Array) -> _Solver | None:
+    def _dense_solver(self, of_C: float, of_D: int, ridges: Array) -> _Solver | None:
         problem = self.problem
-        shifted = problem.C.rows(slice(None)) * -sigma
-        if not problem.cost:
+        shifted = problem.C.rows(slice(None)) * of_C
+        if of_D:
             shifted += problem.D.rows(slice(None))
         shifted.flat[:: problem.N + 1] += ridges
         factor, failed = lapack.dpotrf(shifted.T, lower=1, clean=0, overwrite_a=1)
@@ -2464,9 +2465,10 @@ class _Factoriser:
 
         return None if failed else solve
 
-    def _sparse_solver(self, sigma: float, ridges: Array) -> _Solver | None:
+    def _sparse_solver(self, of_C: float, of_D: int, ridges: Array) -> _Solver | None:
         C, D = self._sparse
-        shifted = (D - sigma * C + scipy.sparse.dia_array((ridges[None], [0]), C.shape)).T.tocsc()
+        diagonal = scipy.sparse.dia_array((ridges[None], [0]), C.shape)
+        shifted = (of_C * C + of_D * D + diagonal).T.tocsc()
         try:  # With no pivoting it is a Cholesky factorisation, and U shows the inertia.
             lu = splu(shifted, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
         except RuntimeError:
@@ -2480,287 +2482,35 @@ class _Factoriser:
         return [scipy.sparse.csr_array(M.A if M.is_symmetric else (M.A + M.A.T) / 2) for M in pair]
 
 
-def _shortlist(problem: _Problem, features: Array, size: int, share: float) -> Array:
-    """Return about `size` points: a `share` where the features peak, the rest from all over."""
+def _shortlist(problem: _Problem, features: Array, size: int) -> Array:
+    """Return about `size` points: some where the features peak, the rest from all over."""
     if size >= problem.N:
         return np.arange(problem.N)
     heights = np.abs(features) / np.sqrt(np.maximum(problem.diagonals[0], _TINY))
-    wanted = np.zeros(problem.N, bool)
+    wanted, share = np.zeros(problem.N, bool), _PEAKS_SHARE
     wanted[(np.arange(int((1 - share) * size)) * _GOLDEN % 1 * problem.N).astype(np.intp)] = True
     for height in heights:
         wanted[_largest(np.where(wanted, -1, height), int(share * size / len(heights)) + 1)] = True
     return np.flatnonzero(wanted)
 
 
-# ---- 8. "classic": conjugate gradients ----------------------------------------------------------
-#
-# Takes an admissible start, and follows matlab_reference/hecgd.m step for step, in the caller's
-# units. Every iterate is admissible, and the cost rises only where `reduction` drops weights. It
-# stops when changes are small, which says nothing of stationarity.
-#
-# Each iteration projects the gradient, makes a Polak-Ribiere direction of it, and minimises on the
-# ellipse that the direction spans with w. The constants are those of the .m file.
-
-_ANGLES = 8  # The line search tries this many, evenly spaced over its interval.
-_CLEARLY_LOWER = 1e-10  # It descends from one only if that beats the best by this share.
-_FLAT = 1e-3  # A descent ends when the slope has fallen to this share,
-_NARROW = 1e-4  # or the bracket is this share of the angle,
-_LEAST_ANGLE = 1e-15  # or this wide.
-_SECANT_MARGIN = 0.1  # A secant step keeps this share of the bracket from either end,
-_RETREAT = 0.25  # and where there is no secant, the step is this share.
-_REFRESH = 50  # Carried products drift, so they are recomputed after so many steps.
-
-
-def _minimise_classic(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
-    problem, state = ellipsoid.problem, _ConjugateGradients(ellipsoid, start, options)
-    log, stop = _Log(state.w.copy(), state.E, options), _Stop.ITERATION_LIMIT
-    for iteration in range(options.Nit):
-        restart = iteration % (options.Nit_restart or options.Nit) == 0
-        if not state.choose_direction(restart):
-            stop = _Stop.ZERO_GRADIENT
-            break
-        if not state.minimise_on_ellipse():
-            stop = _Stop.STALLED
-            break
-        if options.reduction:
-            state.drop_small()
-        log.add(state.w.copy(), state.E, partial(problem.rounding_at, state.w, state.E, state.G))
-        settled = abs(log.costs[-1] - log.costs[-2]) < options.tol[1]
-        if settled and np.abs(log.points[-1] - log.points[-2]).max() < options.tol[0]:
-            stop = _Stop.SMALL_CHANGES
-            break
-    state.move_to(state.w)
-    if problem.be:
-        point = state.point / state.units
-        excess = _excess_slopes(problem, ellipsoid.normals, point, np.sign(state.w))
-        log.close(stop, max(excess.max(), 0.0))
-    else:
-        log.close(stop, state.choose_direction(True) / (float(norm(state.G)) or 1.0))
-    return log
-
-
-class _ConjugateGradients:
-    """The state of the iteration. `point` holds w, Cw and Dw, carried along to save products."""
-
-    E: float
-
-    def __init__(self, ellipsoid: _Ellipsoid, start: Array, options: _Options) -> None:
-        problem, N = ellipsoid.problem, ellipsoid.problem.N
-        self.ellipsoid, self.problem, self.options = ellipsoid, problem, options
-        self.units = np.array([problem.scale, 1 / problem.scale, problem.unit / problem.scale])
-        self.point, self.tangent, self.steps = start * self.units, np.zeros((3, N)), 0
-        self.w, self.be = self.point[0], problem.be * problem.unit
-        self.G, self.gradient, self.direction = np.empty(N), np.zeros(N), np.zeros(N)
-        self._free(np.ones(N))
-        self._evaluate()
-        _require_finite_start(self.E)
-
-    def choose_direction(self, restart: bool) -> float:
-        """Return the length of the projected gradient."""
-        vectors = self.point[1], self.G, self.gradient, self.direction
-        return _conjugate(*vectors, self.frame, self.free, restart)
-
-    def minimise_on_ellipse(self) -> bool:
-        """Say whether the direction spans an ellipse."""
-        tangent, options = self.tangent, self.options
-        tangent[0] = self.direction
-        self._multiply(tangent)
-        if not (length := self.problem.length(tangent[0], tangent[1], self.problem.C.diagonal)):
-            return False
-        tangent /= length
-        spacing = (math.pi if options.symmetry else 2 * math.pi) / _ANGLES
-        search = self.E, self.G @ tangent[0], spacing, options.Nit_inner
-        if self.problem.cost:
-            angle = _search_ellipse(self._user_cost_along, *search)
-        else:
-            angle = _search_ellipse_compiled((self.point, tangent, self.be), *search)
-        _rotate(self.point, tangent, angle, length, self.direction)
-        self.steps += 1
-        if self.steps % _REFRESH:
-            self._evaluate()
-        else:
-            self.move_to(self.w)
-        return True
-
-    def drop_small(self) -> None:
-        if dropped := self.ellipsoid.drop_small(self.w, self.free > 0, self.options.tol[2]):
-            self._free(dropped[1] * 1.0)
-            self.move_to(dropped[0])
-
-    def move_to(self, w: Array) -> None:
-        """Take fresh products, and undo any drift off the constraints."""
-        self.point[0] = _project(w, self.frame[:-1])
-        self._multiply(self.point)
-        self.point /= math.sqrt(self.point[0] @ self.point[1])
-        self._evaluate()
-
-    def _free(self, free: Array) -> None:
-        """Set the mask of the weights that may move. The frame's last row is kept for Cw."""
-        self.free, self.frame = free, np.vstack([_basis(self.ellipsoid.plain_normals * free), free])
-
-    def _evaluate(self) -> None:
-        if self.problem.cost:
-            self.E, self.G = self.problem.cost(self.w)
-        else:
-            self.E = base.cost_and_gradient(self.w, self.point[2], self.be, self.G)
-
-    def _user_cost_along(self, angle: float) -> tuple[float, float]:
-        assert self.problem.cost
-        u, cos, sin = self.tangent[0], math.cos(angle), math.sin(angle)
-        E, G = self.problem.cost(cos * self.w + sin * u)
-        return E, G @ (cos * u - sin * self.w)
-
-    def _multiply(self, point: Array) -> None:
-        point[1] = self.problem.C.times(point[:1])
-        if not self.problem.cost:
-            point[2] = self.problem.D.times(point[:1])
-
-
-@base.jit
-def _conjugate(
-    Cw: Array, G: Array, g: Array, d: Array, frame: Array, free: Array, restart: bool
-) -> float:
-    """Update the projected gradient g and the Polak-Ribiere direction d, and return |g|."""
-    old, old_square, normal, count = np.empty(len(g)), _dot(g, g), frame[-1], 0.0
-    for i in range(len(g)):
-        old[i], g[i] = g[i] * free[i], G[i] * free[i]
-        d[i], normal[i] = d[i] * free[i], Cw[i] * free[i]
-        count += free[i]
-    before = _dot(normal, normal)
-    _project_in_place(normal, frame[:-1])
-    length = math.sqrt(_dot(normal, normal))
-    if length > _DEPENDENT * math.sqrt(before):
-        for i in range(len(g)):
-            normal[i] /= length
-    else:
-        frame = frame[:-1]
-    if len(frame) >= count:
-        return 0.0
-    _project_in_place(g, frame)
-    square, beta = _dot(g, g), 0.0
-    if not restart:
-        _project_in_place(old, frame)
-        beta = max((square - _dot(g, old)) / old_square, 0.0)
-        if beta * _dot(d, g) >= square:  # It would lead uphill.
-            beta = 0.0
-    for i in range(len(g)):
-        d[i] = beta * d[i] - g[i]
-    _project_in_place(d, frame)  # Afterwards, as that difference can cancel.
-    return math.sqrt(square)
-
-
-@base.inner
-def _project_in_place(v: Array, rows: Array) -> None:
-    for _ in range(2):  # A vector close to the span of the rows cancels in the first round.
-        before = _dot(v, v)
-        for row in range(len(rows)):
-            _add(v, -_dot(rows[row], v), rows[row])
-    if 4 * _dot(v, v) < before:  # If it cancels again, it was only rounding, along the rows.
-        v[:] = 0.0
-
-
-@base.jit
-def _rotate(point: Array, tangent: Array, angle: float, length: float, direction: Array) -> None:
-    """Move along the ellipse, and carry the direction along."""
-    cos, sin, square = math.cos(angle), math.sin(angle), 0.0
-    for i in range(len(direction)):
-        direction[i] = length * (cos * tangent[0, i] - sin * point[0, i])
-        for row in range(3):
-            point[row, i] = cos * point[row, i] + sin * tangent[row, i]
-        square += point[0, i] * point[1, i]
-    for row in range(3):
-        for i in range(len(direction)):
-            point[row, i] /= math.sqrt(square)
-
-
-def _along(curve: Any, angle: float) -> tuple[float, float]:
-    """Return the cost and its slope on an ellipse, or on a user's cost as a function."""
-    return curve(angle) if callable(curve) else _along_ellipse(curve, angle)
-
-
-@overload(_along)
-def _along_compiled(curve: Any, angle: float) -> Any:
-    """With this, one line search serves compiled code and Python."""
-
-    def along(curve: Any, angle: float) -> tuple[float, float]:
-        return _along_ellipse(curve, angle)
-
-    return along
-
-
-@base.inner
-def _along_ellipse(ellipse: tuple[Array, Array, float], angle: float) -> tuple[float, float]:
-    """Return the built-in cost and its slope at cos(angle) * point + sin(angle) * tangent."""
-    (point, tangent, be), cos, sin = ellipse, math.cos(angle), math.sin(angle)
-    l1 = l2 = quadratic = slope_l1 = half_slope_l2 = half_slope = 0.0
-    for i in range(point.shape[1]):
-        w, Dw = cos * point[0, i] + sin * tangent[0, i], cos * point[2, i] + sin * tangent[2, i]
-        u = cos * tangent[0, i] - sin * point[0, i]
-        l1 += abs(w)
-        l2 += w * w
-        quadratic += w * Dw
-        slope_l1 += u * (w > 0) - u * (w < 0)
-        half_slope_l2 += u * w
-        half_slope += u * Dw
-    ratio = l1 / l2
-    half_slope += be * ratio * (slope_l1 - ratio * half_slope_l2)
-    return quadratic + be * ratio * l1, 2 * half_slope
-
-
-def _search_ellipse(curve: Any, E: float, slope: float, spacing: float, budget: int) -> float:
-    """Descend from angle 0, then from each other multiple of `spacing` that is clearly lower."""
-    best, lowest, a = 0.0, E, 0.0
-    for k in range(_ANGLES):
-        if k:
-            if budget < 1:
-                break
-            a = spacing * ((k + 1) // 2 if k % 2 else -k // 2)
-            E, slope = _along(curve, a)
-            budget -= 1
-            if lowest - _CLEARLY_LOWER * abs(lowest) <= E:
-                continue
-        # Step downhill until a minimum lies between a and b, then close in by secants.
-        # Stopping just short of a kink keeps the sign of that weight clear of rounding.
-        flat, reach, b, slope_b = _FLAT * abs(slope), spacing, math.inf, 0.0
-        while budget > 0 and abs(slope) > flat and abs(b - a) > _NARROW * abs(a) + _LEAST_ANGLE:
-            if b == math.inf:
-                t = a - math.copysign(reach, slope)
-                reach *= 2
-            elif slope * slope_b < 0:
-                share = slope / (slope - slope_b)
-                t = a + (b - a) * min(max(share, _SECANT_MARGIN), 1 - _SECANT_MARGIN)
-            else:
-                t = a + (b - a) * _RETREAT
-            E_t, slope_t = _along(curve, t)
-            budget -= 1
-            if E_t >= E:
-                b, slope_b = t, slope_t
-            else:
-                if slope * slope_t < 0:
-                    b, slope_b = a, slope
-                a, E, slope = t, E_t, slope_t
-        best, lowest = a, E
-    return best
-
-
-_search_ellipse_compiled = base.jit(_search_ellipse)
-
-
 # ---- 9. The check and the record of a run -------------------------------------------------------
+#
+# The first-order (Karush-Kuhn-Tucker) conditions on fresh products, and what a run reports.
 
 _MAX_SUPPORT = 4000  # Non-zero weights. The working set and Newton model then hold about 1 GB.
-_SLOPE_ROUNDINGS = 4.0  # A slope's error, in roundings of the sum of its terms.
 _ORTHOGONAL = 1e-9  # A result this close to C-orthogonal to the start takes its sign otherwise.
 
 
-def _excess_slopes(problem: _Problem, normals: Array, point: Array, signs: Array) -> Array:
-    """Return how far each slope exceeds what a stationary point allows, and rounding explains.
+def _check(ellipsoid: _Ellipsoid, point: Array, signs: Array) -> tuple[Array, float]:
+    """Return how far each slope exceeds what stationarity and rounding allow, and the worst.
 
     Slopes are net of the multipliers, and in units of the l1 threshold. They may be 0 where the
     sign is set, and up to 1 elsewhere. This is the final check, so it shares no state with the
     descent.
     """
-    (y, Cy, Dy), scale, active = point, problem.scale, signs != 0
+    problem, normals, (y, Cy, Dy) = ellipsoid.problem, ellipsoid.normals, point
+    scale, active = problem.scale, signs != 0
     w, quadratic = y * scale, y @ Dy
     ratio = np.abs(w).sum() / (w @ w)
     thresholds = problem.be * ratio * scale
@@ -2769,51 +2519,39 @@ def _excess_slopes(problem: _Problem, normals: Array, point: Array, signs: Array
     frame /= np.maximum(norm(frame[:, active], axis=1, keepdims=True), _TINY)
     slopes -= np.linalg.lstsq(frame[:, active].T, slopes[active], rcond=base.EPS)[0] @ frame
     rounding = problem.precision.products * (1 + abs(quadratic)) * np.abs(y).sum()
-    return np.abs(slopes) - ~active - _SLOPE_ROUNDINGS * rounding / thresholds
+    excesses = np.abs(slopes) - ~active - _ROUNDINGS * rounding / thresholds
+    excesses[~problem.is_distinct & ~active] = -1  # Duplicates and null points never enter.
+    return excesses, excesses.max(initial=0)
 
 
-class _Stop(enum.IntEnum):
+class _Stop(enum.Enum):
     """Why a run stopped."""
 
-    STATIONARY = enum.auto()
-    SMALL_CHANGES = enum.auto()
-    ZERO_GRADIENT = enum.auto()
-    ITERATION_LIMIT = enum.auto()
-    STALLED = enum.auto()
-    NONSMOOTH = enum.auto()
-    RUNAWAY = enum.auto()
-    UNBOUNDED = enum.auto()
-    TOO_WIDE = enum.auto()
-    SMALL_WEIGHTS = enum.auto()
-
-
-_CONVERGED = {_Stop.STATIONARY, _Stop.SMALL_CHANGES, _Stop.ZERO_GRADIENT}
-_MESSAGES = {
-    _Stop.STATIONARY: "Converged to a stationary point",
-    _Stop.SMALL_CHANGES: "Stopped because the changes fell below tol",
-    _Stop.ZERO_GRADIENT: "Stopped where the projected gradient is zero",
-    _Stop.ITERATION_LIMIT: "Not converged: reached the iteration limit Nit",
-    _Stop.STALLED: "Not converged: stalled, with no lower point that rounding can tell apart",
-    _Stop.NONSMOOTH: (
-        "Not converged: stalled on errfun's kinks. Only kinks at the zeros of single weights can be "
-        "resolved: smooth any others, as of a group lasso"
-    ),
-    _Stop.RUNAWAY: (
+    STATIONARY = "Converged to a stationary point"
+    SMALL_CHANGES = "Stopped because the changes fell below tol"
+    ZERO_GRADIENT = "Stopped where the projected gradient is zero"
+    ITERATION_LIMIT = "Not converged: reached the iteration limit Nit"
+    STALLED = "Not converged: stalled, with no lower point that rounding can tell apart"
+    NONSMOOTH = "Not converged: stalled on errfun's kinks. Smooth those like a group lasso's"
+    RUNAWAY = (
         "Not converged: the cost falls as weights on nearly dependent points grow and cancel. This "
         "is the best point before that. Add a ridge to D, use max_support, or ask for fewer "
         "components. If C and D came from float32, compute them in float64"
-    ),
-    _Stop.UNBOUNDED: (
-        "Not converged: the cost falls without bound where C is singular. Add a ridge to C"
-    ),
-    _Stop.TOO_WIDE: (
-        f"Not converged: over {_MAX_SUPPORT} weights are not zero. Raise be, or use be = 0"
-    ),
-    _Stop.SMALL_WEIGHTS: (
-        "Not converged: weights below tol[2] are left, as dropping them leaves no admissible "
-        "point. Lower tol[2]"
-    ),
-}
+    )
+    UNBOUNDED = "Not converged: the cost falls without bound where C is singular. Add a ridge to C"
+    TOO_WIDE = f"Not converged: over {_MAX_SUPPORT} weights are not zero. Raise be, or use be = 0"
+    SMALL_WEIGHTS = "Not converged: weights below tol[2] are left, as no point can do without them"
+
+
+_CONVERGED = {_Stop.STATIONARY, _Stop.SMALL_CHANGES, _Stop.ZERO_GRADIENT}
+
+
+class _Outcome(NamedTuple):
+    """Where a solver ended, and how."""
+
+    point: Any
+    stop: _Stop
+    optimality: Any
 
 
 class _Log:
@@ -2833,46 +2571,33 @@ class _Log:
     def summary(self) -> str:
         return f"cost {self.costs[-1]:.10g}, {np.count_nonzero(self.points[-1])} non-zeros"
 
-    def close(self, stop: _Stop, optimality: float, reduced: bool = False) -> None:
-        self.stop, self.converged, self.optimality = stop, stop in _CONVERGED, float(optimality)
+    def close(self, stop: _Stop, optimality: Any, reduced: bool = False) -> _Log:
+        self.stop, self.optimality = stop, float(optimality)
         where = ", on the weights left" if reduced else ""
-        self.message = f"{_MESSAGES[stop]}{where} (optimality {optimality:.1e})."
+        self.message = f"{stop.value}{where} (optimality {optimality:.1e})."
+        return self
 
 
-class _Progress:
-    """The best point so far on the built-in cost, in scaled units, and its log."""
-
-    def __init__(self, problem: _Problem, start: Array, options: _Options) -> None:
-        self.problem, self.start, self.best = problem, start, start
-        self.log = _Log(start[0] * problem.scale, problem.cost_of(start) * problem.unit, options)
-
-    def offer(self, point: Array, final: bool) -> None:
-        """Log a point if it is better, or if it is final and as good."""
-        problem, best = self.problem, self.best
-        if not problem.undercuts(best, point) if final else problem.undercuts(point, best):
-            self.accept(point)
-
-    def accept(self, point: Array) -> None:
-        problem, y, start, best = self.problem, point[0], self.start[0], self.best
-        if point is best:
-            return
+def _log_of(problem: _Problem, start: Array, point: Array, options: _Options) -> _Log:
+    """Log the start and the answer, for the built-in cost, which are both in scaled units."""
+    log = _Log(start[0] * problem.scale, problem.cost_of(start) * problem.unit, options)
+    if point is not start:
         # The cost is even: take the side that the start is on, so that -w gives minus the answer.
-        side = y @ self.start[1]
+        y, side = point[0], point[0] @ start[1]
         if abs(side) < _ORTHOGONAL:
-            side = y[np.abs(y).argmax()] * start[np.abs(start).argmax()]
-        w, self.best = y * problem.scale * math.copysign(1, side) + 0.0, point
-        self.log.add(
-            w,
-            problem.cost_of(point) * problem.unit,
-            lambda: (problem.rounding(point) + problem.rounding(best)) * problem.unit,
-        )
+            side = y[np.abs(y).argmax()] * start[0, np.abs(start[0]).argmax()]
+        w, cost = y * problem.scale * math.copysign(1, side) + 0.0, problem.cost_of(point)
+        rounding = (problem.rounding(point) + problem.rounding(start)) * problem.unit
+        log.add(w, cost * problem.unit, lambda: rounding)
+    return log
 
 
 # ---- 10. The admissible set ---------------------------------------------------------------------
+#
+# The ellipsoid y'Cy = 1, cut by the subspace that is C-orthogonal to W.
 
 _NULL_COLUMN = 1e-13  # A column of W constrains nothing if CW is this small, beside C and W.
 _IN_SPAN = 1e-11  # A start that keeps this share of its length, once projected, was in W's span.
-_SPOILT = 1e-13  # Products that were combined with a larger error than this are taken afresh.
 _LEAST_SQUARE = 1e-12  # `reduction` must leave this much of w'Cw, as in the .m file.
 
 
@@ -2887,7 +2612,7 @@ def _rank_error(problem: _Problem, wanted: int, rank: int) -> ValueError:
 
 def _constrain(problem: _Problem, W: Array) -> _Ellipsoid:
     """Return the admissible set for the rows of W, which are in the caller's units."""
-    points = problem.multiply(_basis(_unit_rows(W / problem.scale)))
+    points = problem.multiply(_orthonormal(_unit_rows(W / problem.scale)))
     return _Ellipsoid(problem, points[:, :0], points[0, :0]).narrowed(points)
 
 
@@ -2902,7 +2627,7 @@ class _Ellipsoid:
     @cached_property
     def plain_normals(self) -> Array:
         """The same basis for the caller's units."""
-        return _basis(_unit_rows(self.normals / self.problem.scale), floor=0.0)
+        return _orthonormal(_unit_rows(self.normals / self.problem.scale), floor=0.0)
 
     def narrowed(self, points: Array) -> _Ellipsoid:
         """Add the points to W."""
@@ -2914,14 +2639,14 @@ class _Ellipsoid:
         rows = W[1] / np.maximum(_lengths(W[0] * root)[:, None] * root, _TINY)
         if len(self.normals) > self.W.shape[1]:
             rows = np.vstack([_unit_rows(self.normals / np.maximum(root, _TINY)), rows])
-        independent = _basis(rows, floor=_NULL_COLUMN * problem.precision.size_C)
-        return _Ellipsoid(problem, W, _basis(_unit_rows(independent * root), floor=0.0))
+        independent = _orthonormal(rows, floor=_NULL_COLUMN * problem.precision.size_C)
+        return _Ellipsoid(problem, W, _orthonormal(_unit_rows(independent * root), floor=0.0))
 
     def restrict(self, index: Array, starts: Array | None = None) -> tuple[_Ellipsoid, Array]:
         """Return the admissible set on some of the points, and any starts there as points."""
         problem, points = self.problem.restrict(index, starts)
-        normals = _basis(self.plain_normals[:, index])
-        normals = _basis(_unit_rows(normals * problem.scale), floor=0.0)
+        normals = _orthonormal(self.plain_normals[:, index])
+        normals = _orthonormal(_unit_rows(normals * problem.scale), floor=0.0)
         return _Ellipsoid(problem, points[:, :0], normals), points
 
     def enter(self, start: Array) -> Array:
@@ -2937,7 +2662,7 @@ class _Ellipsoid:
             "w lies in the span of W, or in the null space of C: start from another vector"
         )
 
-    def drop_small(self, w: Array, free: Array, threshold: float) -> tuple[Array, Array] | None:
+    def reduce(self, w: Array, free: Array, threshold: float) -> tuple[Array, Array] | None:
         """Drop the free weights below the threshold, and restore orthogonality on the rest.
 
         Return those weights, in the caller's units and not yet scaled, and their mask. Return None
@@ -2946,7 +2671,7 @@ class _Ellipsoid:
         problem, keep = self.problem, free & (np.abs(w) >= threshold)
         if np.array_equal(keep, free):
             return None
-        w = _project(w * keep, _basis(self.plain_normals * keep))
+        w = _project(w * keep, _orthonormal(self.plain_normals * keep))
         square = w @ problem.C.times(w[None])[0]
         if not square > _LEAST_SQUARE:
             return None
@@ -2959,23 +2684,22 @@ class _Ellipsoid:
             if W.size:
                 point = start - np.linalg.lstsq(W[0] @ W[1].T, W[1] @ start[0], rcond=None)[0] @ W
             y = _project(point[0], self.normals)
-            if problem.magnitude(y) <= _IN_SPAN**2 * problem.magnitude(start[0]):
+            if problem.cancellation(y) <= _IN_SPAN**2 * problem.cancellation(start[0]):
                 return None
-            if norm(y - point[0]) + base.EPS * norm(start[0]) > _SPOILT * norm(y):
+            if norm(y - point[0]) + base.EPS * norm(start[0]) > _NULL_COLUMN * norm(y):  # Spoilt.
                 point = problem.multiply(y[None])[:, 0]
-        length = problem.length(point[0], point[1], c)
+        length = _length(problem, point[0], point[1], c)
         return point / length if length else None
 
 
 # ---- 11. The scaled problem and its precision ---------------------------------------------------
 #
-# C and D are checked in one pass, and scaled so that no solver sees the caller's units. Nothing
-# changes them afterwards. Their precision starts from the dtype and the rounding in a product. If
-# a solver meets a part of C that shows more noise than that, such as a negative eigenvalue, the
-# run starts again on a copy of the problem with that precision.
+# C and D are checked in one pass, and equilibrated, so that no solver sees the caller's units.
+# Their precision starts from the dtype and the rounding in a product. If a solver meets a part of C
+# that shows more noise than that, such as a negative eigenvalue, the run starts again on a copy of
+# the problem with that precision.
 
-_ROUNDINGS = 4.0  # Noise in a float64 matrix, in roundings: those of the sums that made it.
-_STORED_ROUNDINGS = 4.0  # The same for a narrower dtype, or for any noise that was measured.
+_ROUNDINGS = 4.0  # The noise in an entry or a slope, in roundings: those of the sums that made it.
 _NOISE_MARGIN = 10.0  # A squared length is real if it is this many times its noise.
 _FLOAT32 = 2.0**-23  # Its spacing.
 _COARSEST = 1e-3  # An entry of C that is off by more is no longer taken for rounding.
@@ -2992,7 +2716,6 @@ _CONSTRAINT_ERROR = 3e-8  # With this rounding in y'Cy, the constraints hold to 
 # Rows of C and D that differ by less than these shares of the rows' spread belong to duplicates.
 # They allow for the ridges that are added to kernels, which are larger on D.
 _DUPLICATES = (1e-9, 1e-5)
-_NULL_ROW = 1e-12  # Rows this much shorter than the longest are what centring leaves of a constant.
 
 
 class _CoarserThanAssumed(Exception):
@@ -3045,7 +2768,7 @@ class _Precision:
         return _UNCERTAIN * self.size_D / self.entries
 
     @property
-    def largest_magnitude(self) -> float:
+    def most_cancellation(self) -> float:
         return _MOST_NOISE / self.entries
 
     @property
@@ -3082,15 +2805,6 @@ class _Problem:
     def is_stored(self) -> bool:
         return not isinstance(self.C, base.Operator) and not isinstance(self.D, base.Operator)
 
-    @property
-    def knows_diagonals(self) -> bool:
-        return self.C.knows_diagonal and self.D.knows_diagonal
-
-    @property
-    def typical_cost(self) -> float:
-        y, Cy, Dy = self.probe
-        return y @ Dy / max(y @ Cy, _TINY)
-
     # Products and entries.
 
     def multiply(self, Y: Array) -> Array:
@@ -3110,9 +2824,6 @@ class _Problem:
     def blocks(self, rows: Array, columns: Array) -> Array:
         return self._scaled([A.block(rows, columns) for A in (self.C, self.D)], rows, columns)
 
-    def block_of_C(self, index: Array) -> Array:
-        return self.C.block(index, index) * np.outer(self.scale[index], self.scale[index])
-
     def rows(self, index: Array) -> Array:
         return self._scaled([A.rows(index) for A in (self.C, self.D)], index, slice(None))
 
@@ -3122,9 +2833,6 @@ class _Problem:
             np.multiply(plain, scales, out=block)
             block *= self.scale[rows, None] / unit
         return blocks
-
-    def exact_diagonals(self) -> Array:
-        return np.array([self.C.exact_diagonal, self.D.exact_diagonal / self.unit]) * self.scale**2
 
     def restrict(self, index: Array, starts: Array | None) -> tuple[_Problem, Array]:
         """Return the problem on some of the points, and any starts there as points."""
@@ -3149,106 +2857,28 @@ class _Problem:
         precision, y, cost = self.precision, point[0], self.cost_of(point)
         ridge = precision.ridge(_LEAST_SHIFT * (1 + max(-y @ point[2], 0)))
         noise_C = precision.entries * precision.size_C
-        return ridge * (y @ y) + noise_C * abs(cost) * self.magnitude(y)
+        return ridge * (y @ y) + noise_C * abs(cost) * self.cancellation(y)
 
     def undercuts(self, point: Array, other: Array) -> bool:
         """Whether the point costs less, by more than rounding in either."""
         gain = self.cost_of(other) - self.cost_of(point)
         return gain > 0 and gain > self.rounding(point) + self.rounding(other)
 
-    def magnitude(self, Y: Array) -> Any:
-        """Return sum(C_ii y_i^2). It is near y'Cy, unless weights cancel."""
+    def cancellation(self, Y: Array) -> Any:
+        """Return the cancellation ratio, sum(C_ii y_i^2). It is near 1, unless weights cancel."""
         return Y**2 @ self.diagonals[0]
-
-    def rounding_at(self, w: Array, E: float, G: Array) -> float:
-        """Bound the rounding in any cost, in the caller's units."""
-        y, size = w / self.scale, abs(E) + np.abs(w) @ np.abs(G)
-        noise = self.precision.product_noise(size / self.unit) * self.unit
-        return noise * (1 + y @ y)
-
-    def length(self, y: Array, Cy: Array, diagonal: Array) -> float:
-        """Return the C-norm, or 0 if it is noise. Refuse clearly negative curvature."""
-        square, magnitude = y @ Cy, (y * y) @ diagonal * self.precision.size_C
-        if square < -_COARSEST * magnitude:
-            raise _not_definite(self.D, "w'Cw is negative for some w")
-        return math.sqrt(square) if square > self.precision.entries * magnitude else 0.0
-
-    def check_precision(self, C: Array, gram: Array | None = None) -> None:
-        """Raise if this part of C shows more noise than is assumed.
-
-        C is in an orthonormal basis, where `gram` is its diagonal. Noise that the dtype allows
-        counts once C is singular at that level. Any other shows in a negative eigenvalue.
-        """
-        precision = self.precision
-        if precision.stored > precision.entries:
-            gram = np.diag(C.diagonal()) if gram is None else gram
-            margin = C - precision.stored * precision.size_C * gram
-            if _cholesky(margin, precision.arithmetic) is None:
-                raise _CoarserThanAssumed(precision.stored)
-        elif _cholesky(C, precision.entries * precision.size_C / 2) is None:
-            raise self.coarser(np.linalg.eigvalsh(C)[0], norm(C) ** 2 / len(C))
-
-    def coarser(self, eigenvalue: float, square: Any) -> Exception:
-        """Return what to raise if a part of C, with rows of this squared length, is indefinite."""
-        noise = -eigenvalue / min(max(math.sqrt(square), 1), self.precision.size_C)
-        if not noise < 2 * _COARSEST:  # Noise in the entries gives eigenvalues of twice its size.
-            return _not_definite(self.D, "w'Cw is negative for some w")
-        return _CoarserThanAssumed(_STORED_ROUNDINGS * noise)
-
-    def require_digits(self, point: Array, largest_cost: float = 0.0) -> None:
-        """Refuse a result whose cost may be noise."""
-        precision, y, quadratic = self.precision, point[0], abs(point[0] @ point[2])
-        noise = max(precision.entries, precision.stored / _STORED_ROUNDINGS) / _STORED_ROUNDINGS
-        noise = max(noise, 2 * precision.arithmetic)  # The solver's ridge against it biases too.
-        longest = math.sqrt(np.count_nonzero(y))  # A row on the support is no longer.
-        size_C, size_D = min(precision.size_C, longest), min(precision.size_D, longest)
-        uncertainty = noise * (size_D * (y @ y) + quadratic * size_C * self.magnitude(y))
-        # Weights that spoil the constraints must have more than a low penalty to show for it.
-        holds = base.EPS * self.magnitude(y) < _CONSTRAINT_ERROR
-        cost = quadratic + (self.be * _penalty(y * self.scale) if holds else 0)
-        if uncertainty > max(
-            _UNCERTAIN * cost, min(_NEGLIGIBLE, _ZERO_NOISES * noise) * max(largest_cost, 1)
-        ):
-            raise ValueError(
-                f"C and D have too few digits for a component whose cost is {cost * self.unit:.2g} "
-                f"in magnitude, which noise may move by {uncertainty * self.unit:.2g}. Ask for "
-                f"fewer components, or centre and scale the data{precision.advice}"
-            )
 
     # Duplicates and null points. Weights on them change nothing but the penalty.
 
     @cached_property
     def originals(self) -> Array:
-        """For each point, the first one whose rows of C and D agree with its own.
-
-        Rows that agree give equal generic products. Only points that do get a second product,
-        with a vector that is zero elsewhere, so that it reads only their rows.
-        """
-        originals = np.arange(self.N)
-        tolerances = self._duplicate_tolerances()[:, None] * self.scale
-        marks = self.probe[1:] / tolerances
-        order = np.argsort(marks[0])
-        close = np.flatnonzero(np.diff(marks[0, order]) <= 1)
-        if not len(close):
-            return originals
-        suspects = np.union1d(order[close], order[close + 1])
-        y = _embed(base.generic_vectors(1, len(suspects), seed=2), suspects, self.N)
-        marks = np.vstack([marks, self.multiply(y)[1:, 0] / tolerances])[:, suspects]
-        groups = np.zeros(len(suspects), np.intp)
-        for mark in marks:  # Split each group where this mark has a gap.
-            order = np.lexsort((mark, groups))
-            gaps = (np.diff(groups[order]) > 0) | (np.diff(mark[order]) > 1)
-            groups[order] = np.append(0, gaps.cumsum())
-        firsts = np.unique(groups, return_index=True)[1][groups]
-        agree = np.abs(marks - marks[:, firsts]).max(axis=0) <= 1  # A group may be a long chain.
-        originals[suspects[agree]] = suspects[firsts[agree]]
-        return originals
+        return _find_originals(self)
 
     @cached_property
     def is_live(self) -> Array:
         """Mark the points whose rows are not null."""
         products = np.abs(self.probe[1:])
-        return (products > _NULL_ROW * products.max(axis=1, keepdims=True)).any(axis=0)
+        return (products > _DEPENDENT * products.max(axis=1, keepdims=True)).any(axis=0)
 
     @cached_property
     def is_distinct(self) -> Array:
@@ -3259,13 +2889,94 @@ class _Problem:
         """Add up the weights on duplicates, and drop those on null points."""
         return np.bincount(self.originals, y, self.N) * self.is_distinct
 
-    def _duplicate_tolerances(self) -> Array:
-        """Return how far the generic products of duplicates may differ, for C and for D."""
-        precision, products = self.precision, self.probe[1:] / self.scale
-        noise = max(precision.arithmetic, min(precision.stored, _DUPLICATES[1]))
-        lows, highs = np.sort(products)[:, [self.N // 4, 3 * self.N // 4]].T  # The quartiles.
-        rounding = noise * np.array([precision.size_C, precision.size_D]) / self.scale.max()
-        return rounding + (highs - lows) * _DUPLICATES
+
+def _find_originals(problem: _Problem) -> Array:
+    """For each point, the first one whose rows of C and D agree with its own.
+
+    Rows that agree give equal generic products. Only points that do get a second product,
+    with a vector that is zero elsewhere, so that it reads only their rows.
+    """
+    N, precision, originals = problem.N, problem.precision, np.arange(problem.N)
+    noise = max(precision.arithmetic, min(precision.stored, _DUPLICATES[1]))
+    rounding = noise * np.array([precision.size_C, precision.size_D]) / problem.scale.max()
+    lows, highs = np.sort(problem.probe[1:] / problem.scale)[:, [N // 4, 3 * N // 4]].T
+    tolerances = (rounding + (highs - lows) * _DUPLICATES)[:, None] * problem.scale
+    marks = problem.probe[1:] / tolerances
+    order = np.argsort(marks[0])
+    close = np.flatnonzero(np.diff(marks[0, order]) <= 1)
+    if not len(close):
+        return originals
+    suspects = np.union1d(order[close], order[close + 1])
+    y = _embed(base.generic_vectors(1, len(suspects), seed=2), suspects, problem.N)
+    marks = np.vstack([marks, problem.multiply(y)[1:, 0] / tolerances])[:, suspects]
+    groups = np.zeros(len(suspects), np.intp)
+    for mark in marks:  # Split each group where this mark has a gap.
+        order = np.lexsort((mark, groups))
+        gaps = (np.diff(groups[order]) > 0) | (np.diff(mark[order]) > 1)
+        groups[order] = np.append(0, gaps.cumsum())
+    firsts = np.unique(groups, return_index=True)[1][groups]
+    agree = np.abs(marks - marks[:, firsts]).max(axis=0) <= 1  # A group may be a long chain.
+    originals[suspects[agree]] = suspects[firsts[agree]]
+    return originals
+
+
+def _length(problem: _Problem, y: Array, Cy: Array, diagonal: Array) -> float:
+    """Return the C-norm, or 0 if it is noise. Refuse clearly negative curvature."""
+    square, cancellation = y @ Cy, (y * y) @ diagonal * problem.precision.size_C
+    if square < -_COARSEST * cancellation:
+        raise _not_definite(problem.D, "w'Cw is negative for some w")
+    return math.sqrt(square) if square > problem.precision.entries * cancellation else 0.0
+
+
+def _cost_rounding(problem: _Problem, w: Array, E: float, G: Array) -> float:
+    """Bound the rounding in any cost, in the caller's units."""
+    y, size = w / problem.scale, abs(E) + np.abs(w) @ np.abs(G)
+    noise = problem.precision.product_noise(size / problem.unit) * problem.unit
+    return noise * (1 + y @ y)
+
+
+def _check_precision(problem: _Problem, C: Array, gram: Array | None = None) -> None:
+    """Raise if this part of C shows more noise than is assumed.
+
+    C is in an orthonormal basis, where `gram` is its diagonal. Noise that the dtype allows
+    counts once C is singular at that level. Any other shows in a negative eigenvalue.
+    """
+    precision = problem.precision
+    if precision.stored > precision.entries:
+        gram = np.diag(C.diagonal()) if gram is None else gram
+        margin = C - precision.stored * precision.size_C * gram
+        if _cholesky(margin, precision.arithmetic) is None:
+            raise _CoarserThanAssumed(precision.stored)
+    elif _cholesky(C, precision.entries * precision.size_C / 2) is None:
+        raise _coarser(problem, np.linalg.eigvalsh(C)[0], norm(C) ** 2 / len(C))
+
+
+def _coarser(problem: _Problem, eigenvalue: float, square: Any) -> Exception:
+    """Return what to raise if a part of C, with rows of this squared length, is indefinite."""
+    noise = -eigenvalue / min(max(math.sqrt(square), 1), problem.precision.size_C)
+    if not noise < 2 * _COARSEST:  # Noise in the entries gives eigenvalues of twice its size.
+        return _not_definite(problem.D, "w'Cw is negative for some w")
+    return _CoarserThanAssumed(_ROUNDINGS * noise)
+
+
+def _require_digits(problem: _Problem, point: Array, largest_cost: float = 0.0) -> None:
+    """Refuse a result whose cost may be noise."""
+    precision, y, quadratic = problem.precision, point[0], abs(point[0] @ point[2])
+    noise = max(precision.entries, precision.stored / _ROUNDINGS) / _ROUNDINGS
+    noise = max(noise, 2 * precision.arithmetic)  # The solver's ridge against it biases too.
+    longest = math.sqrt(np.count_nonzero(y))  # A row on the support is no longer.
+    size_C, size_D = min(precision.size_C, longest), min(precision.size_D, longest)
+    uncertainty = noise * (size_D * (y @ y) + quadratic * size_C * problem.cancellation(y))
+    # Weights that spoil the constraints must have more than a low penalty to show for it.
+    holds = base.EPS * problem.cancellation(y) < _CONSTRAINT_ERROR
+    cost = quadratic + (problem.be * _penalty(y * problem.scale) if holds else 0)
+    negligible = min(_NEGLIGIBLE, _ZERO_NOISES * noise) * max(largest_cost, 1)
+    if uncertainty > max(_UNCERTAIN * cost, negligible):
+        raise ValueError(
+            f"C and D have too few digits for a component whose cost is {cost * problem.unit:.2g} "
+            f"in magnitude, which noise may move by {uncertainty * problem.unit:.2g}. Ask for "
+            f"fewer components, or centre and scale the data{precision.advice}"
+        )
 
 
 def _read_problem(
@@ -3284,10 +2995,10 @@ def _scale_problem(
     C: base.Matrix, D: base.Matrix, be: float, cost: _Cost | None, starts: Array
 ) -> tuple[_Problem, Array]:
     """Check every entry, in the pass that multiplies a generic probe and the starts."""
-    scale, unit = _equilibrate(C, D, _NULL_ROW**2 if be else 0.0)
+    scale, unit = _equilibrate(C, D, _DEPENDENT**2 if be else 0.0)
     c = np.maximum(C.diagonal, 0)
     X = np.vstack([base.generic_vectors(1, C.N) * scale, starts])
-    slack = _STORED_ROUNDINGS * _COARSEST
+    slack = _ROUNDINGS * _COARSEST
     CX, exceeded = C.scan(X, scale, np.sqrt(c * (1 + slack) + _diagonal_noise(C)))
     DX, _ = D.scan(X, scale)
     most_asymmetry = _OPERATOR_ASYMMETRY if isinstance(C, base.Operator) else _COARSEST
@@ -3327,7 +3038,7 @@ def _equilibrate(C: base.Matrix, D: base.Matrix, null: float) -> tuple[Array, fl
 
 def _diagonal_noise(C: base.Matrix) -> float:
     """A diagonal entry that should be zero may be off by this: C may have come from float32."""
-    return _STORED_ROUNDINGS * max(C.spacing, _FLOAT32) * C.diagonal.max()
+    return _ROUNDINGS * max(C.spacing, _FLOAT32) * C.diagonal.max()
 
 
 def _measure_precision(
@@ -3341,13 +3052,13 @@ def _measure_precision(
             sizes[which] = max(sizes[which], norm(rows) / math.sqrt(_SAMPLED_ROWS))
     products = max(C.product_error, D.product_error)
     arithmetic = _arithmetic_noise(C.N, products)
-    stored = _STORED_ROUNDINGS * max(C.spacing, D.spacing, 0 if C.is_symmetric else C.asymmetry)
+    stored = _ROUNDINGS * max(C.spacing, D.spacing, 0 if C.is_symmetric else C.asymmetry)
     return _Precision(products, arithmetic, stored, float(sizes[0]), float(sizes[1]), arithmetic)
 
 
 def _arithmetic_noise(N: int, products: float) -> float:
     """Eigensolvers round in proportion to the norm, which can be sqrt(N) times a row's length."""
-    return max((_ROUNDINGS + 2 * math.sqrt(N)) * base.EPS, _STORED_ROUNDINGS * products)
+    return max((_ROUNDINGS + 2 * math.sqrt(N)) * base.EPS, _ROUNDINGS * products)
 
 
 def _not_definite(D: base.Matrix, cause: str) -> ValueError:
@@ -3362,7 +3073,7 @@ def _not_definite(D: base.Matrix, cause: str) -> ValueError:
 
 # ---- 12. Linear algebra -------------------------------------------------------------------------
 
-_DEPENDENT = 1e-12  # What is left of a unit vector that lies in the span of others.
+_DEPENDENT = 1e-12  # What rounding leaves of a unit that cancels, as of a dependent vector.
 _TINY = 1e-150  # Keeps a quotient finite, and its square too.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and do not resonate with periodic data.
 
@@ -3432,7 +3143,7 @@ def _project(vectors: Array, *frames: Array) -> Array:
     return vectors
 
 
-def _basis(rows: Array, *frames: Array, floor: float = _DEPENDENT) -> Array:
+def _orthonormal(rows: Array, *frames: Array, floor: float = _DEPENDENT) -> Array:
     """Orthonormalise rows in order, beyond any frames. Leave out those that add under `floor`."""
     basis, count = np.empty(rows.shape), 0
     for row in rows:
@@ -3486,13 +3197,6 @@ _TIGHTEST = 1e-6  # by this factor at most, which takes them down to rounding.
 _MAX_COUNT = 2**62  # A larger limit means the same, and would overflow a kernel's integers.
 _MAX_BUDGET = 1000  # The support's rows of C and D take 16 kB for each point of the problem.
 _MAX_EFFORT = 1e4  # That is about five minutes for each component.
-
-
-class _Sparsity(NamedTuple):
-    max_support: float = math.inf
-    max_nonzero: tuple[int, ...] = ()
-    max_loss: float | None = None
-    name: str = "max_support"  # What the caller knows that limit as.
 
 
 @dataclass(frozen=True)
@@ -3578,36 +3282,28 @@ def _read_count(value: Any, name: str, least: int) -> int:
     return min(int(number.item()), _MAX_COUNT)
 
 
-def _read_sparsity(each: Any, shared: Any, loss: Any, count: int, N: int) -> _Sparsity:
+def _read_limits(each: Any, shared: Any, loss: Any, count: int, N: int) -> tuple[Any, Any, Any]:
+    """Return max_nonzero with one entry for each component, max_support and max_loss."""
+
     def read(value: Any, name: str) -> int:
         if _MAX_BUDGET < (size := _read_count(value, name, 1)) < N:
             raise ValueError(f"{name} must be at most {_MAX_BUDGET}, or None, not {size}")
         return size
 
-    sizes = [] if each is None else base.as_real(each, "max_nonzero").ravel().tolist()
-    if each is not None and len(sizes) not in (1, count):
-        raise ValueError(f"max_nonzero must hold 1 or n_components ({count}) numbers: {each!r}")
-    budget = math.inf if shared is None else read(shared, "max_support")
-    if budget < count:
-        raise ValueError(f"max_support ({budget}) must be at least n_components ({count})")
-    counts = tuple(read(size, "max_nonzero") for size in sizes * (count // max(len(sizes), 1)))
-    return _Sparsity(
-        budget, counts, None if loss is None else base.as_nonnegative(loss, "max_loss")
-    )
+    if each is not None:
+        if (sizes := base.as_real(each, "max_nonzero").ravel()).size not in (1, count):
+            raise ValueError(f"max_nonzero must hold 1 or n_components ({count}) numbers: {each!r}")
+        each = tuple(read(size, "max_nonzero") for size in np.resize(sizes, count).tolist())
+    if shared is not None and (shared := read(shared, "max_support")) < count:
+        raise ValueError(f"max_support ({shared}) must be at least n_components ({count})")
+    return each, shared, None if loss is None else base.as_nonnegative(loss, "max_loss")
 
 
-def _refuse_conflicts(sparsity: _Sparsity, problem: _Problem, options: _Options) -> None:
-    given = {
-        "max_loss": sparsity.max_loss is not None,
-        "max_support": sparsity.max_support < math.inf,
-        "max_nonzero": sparsity.max_nonzero,
-        "errfun": problem.cost,
-        "be > 0": problem.be,
-        "reduction": options.reduction,
-        "method='classic'": options.method == "classic",
-    }
+def _refuse_conflicts(loss: Any, shared: Any, each: Any, be: float, options: _Options) -> None:
+    given = {"max_loss": loss is not None, "max_support": shared, "max_nonzero": each, "be > 0": be}
+    given |= {"reduction": options.reduction, "method='classic'": options.method == "classic"}
     first, *others = [name for name in given if given[name]] or [""]
-    if first.startswith("max_") and "errfun" in others:
+    if first.startswith("max_") and options.errfun:
         raise ValueError(f"{first} chooses points for the built-in cost: leave out errfun")
     if first == "max_loss" and others:
         raise ValueError(f"max_loss could not keep its share with {others[0]}: leave one out")

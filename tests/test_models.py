@@ -19,22 +19,23 @@ def test_the_newton_model_matches_finite_differences(seed, M):
     iterate, active = hecgd._enter(origin, randn(seed + 3, N)), np.empty(N, np.intp)
     hecgd._restore_basic_weights(iterate)
     assert hecgd._settle_active_set(iterate, active, be) == N
-    y, gradient = iterate.y, np.empty(N)
-    terms = hecgd._normalise(blocks, y, active, np.empty(N), np.empty(N))
-    hecgd._reduce_gradient(blocks, iterate, active, terms, gradient)
+    y, terms = iterate.y, hecgd._normalise(blocks, iterate.y, active)
+    hecgd._reduce_gradient(blocks, iterate, active, terms)
     model = hecgd._newton_model(blocks, iterate, active, terms)
     hessian = np.tril(model.hessian) + np.tril(model.hessian, -1).T
 
     def cost(step):
         v = y.copy()
-        v[active] += np.r_[model.edges @ step, step]
+        v[active] += np.r_[model.followers @ step, step]
         return v @ D @ v / (v @ C @ v) + be * yardstick.penalty(scale * v)
 
     for step in randn(seed + 4, 5, N - M):
         step -= model.normal * (model.normal @ step) / (model.normal @ model.normal)
-        h = 1e-2 * np.abs(y).min() / np.abs(np.r_[model.edges @ step, step]).max()
+        h = 1e-2 * np.abs(y).min() / np.abs(np.r_[model.followers @ step, step]).max()
         ahead, here, behind = cost(h * step), cost(0 * step), cost(-h * step)
-        assert_allclose(2 * gradient[active[M:]] @ step, (ahead - behind) / (2 * h), rtol=1e-3)
+        assert_allclose(
+            2 * terms.gradient[active[M:]] @ step, (ahead - behind) / (2 * h), rtol=1e-3
+        )
         assert_allclose(2 * step @ hessian @ step, (ahead - 2 * here + behind) / h**2, rtol=1e-3)
 
 

@@ -88,17 +88,17 @@ def held_out(model, views):
 def quality():
     shortfalls = {}
     for kind, name, views, count, budgets in tasks():
-        alpha = {"alpha": 1e-2} if kind is SparseKernelCCA else {}
-        dense = held_out(kind(count, max_support=None, **alpha), views)[1]
+        shape = {"gamma": "scale"} | ({"alpha": 1e-2} if kind is SparseKernelCCA else {})
+        dense = held_out(kind(count, max_support=None, **shape), views)[1]
         print(f"{kind.__name__}, {name}: dense {dense:.4g}")
         for budget in budgets:
-            seconds, score = held_out(kind(count, max_support=budget, **alpha), views)
+            seconds, score = held_out(kind(count, max_support=budget, **shape), views)
             row = f"  {budget:3} points, {seconds:.2f} s: ours {score:.4g}"
             for rival, choose in CHOICES.items():
                 # At equal time, a rival gets the most points that it can fit as quickly.
                 scores = []
                 for points in budget * 2 ** np.arange(4):
-                    model = on_landmarks(kind, choose)(count, max_support=points, **alpha)
+                    model = on_landmarks(kind, choose)(count, max_support=points, **shape)
                     if 2 * points > len(views[0]) and scores:
                         break
                     took, theirs = held_out(model, views)

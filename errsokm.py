@@ -437,9 +437,8 @@ def _relative(part: Any, whole: Any, weights: Any) -> float:
 
 # These two fastmath flags let sums vectorise, and still let NaN and Inf through. Nothing calls the
 # C wrapper, and it takes time to compile.
-_JIT_OPTIONS: Any = dict(
-    fastmath={"reassoc", "contract"}, error_model="numpy", no_cfunc_wrapper=True
-)
+_JIT_OPTIONS: Any = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
+_JIT_OPTIONS["no_cfunc_wrapper"] = True
 
 # For what only kernels need compiled. It saves the wrapper through which Python would call it.
 inner = register_jitable(**_JIT_OPTIONS)
@@ -471,7 +470,7 @@ def jit(function: Callable[..., Any]) -> Any:
     """
     # A cache entry names its module, so each import name needs its own cache files.
     function.__qualname__ = f"{function.__module__}.{function.__name__}"
-    kernel = numba.njit(nogil=True, **_JIT_OPTIONS)(function)
+    kernel = numba.njit(**_JIT_OPTIONS)(function)
     with suppress(Exception):  # There is no folder to cache in, or numba misreads the path.
         kernel._cache = _OptionalCache(function)
     return kernel

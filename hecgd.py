@@ -863,7 +863,7 @@ def _pivot_greedily(matrix: Array, responses: Array, rates: Array, picks: Array)
     columns, diagonal = np.empty((len(picks), len(matrix))), np.empty(len(matrix))
     for j in range(len(matrix)):
         diagonal[j] = matrix[j, j]
-    for k, column in enumerate(columns):
+    for k in range(len(picks)):
         pick, best = -1, -math.inf
         for j in range(len(matrix)):
             gain = 0.0
@@ -873,7 +873,7 @@ def _pivot_greedily(matrix: Array, responses: Array, rates: Array, picks: Array)
                 pick, best = j, gain / diagonal[j]
         if pick < 0:
             return k
-        picks[k], pivot = pick, diagonal[pick]
+        picks[k], pivot, column = pick, diagonal[pick], columns[k]
         for j in range(len(matrix)):
             column[j] = matrix[pick, j]
         for earlier in range(k):
@@ -1281,7 +1281,7 @@ _ROUGH = 0.01  # The optimality at which minima are ranked, and a polish's aim b
 # Prices, as multiples of be. A long tail of small weights can lower the cost a little and triple
 # the support. Large weights that cancel on close points make such a tail nearly free.
 _NONZERO_PRICE = 0.1  # For each non-zero. A raised effort divides it, to lean to the lowest cost.
-_REDUCED_PRICES = (0.25, 0.45)  # Under `reduction`, without and with W, to stay within "classic".
+_REDUCED_PRICES = (0.25, 0.55)  # Under `reduction`, without and with W, to stay within "classic".
 _CANCELLATION_PRICE = 10.0  # For each decade beyond the free ratio: more than cancelling can gain.
 _GENERIC_SHARE = 0.1  # This share of a generic vector's cancellation is free, if that is larger.
 _SUSPECT = 30.0  # The search abandons a descent at this multiple of the free cancellation.
@@ -2142,7 +2142,7 @@ _DIRECT_SHARE = 25  # or if one eigenvector in so many is wanted.
 _BLOCK_STEPS = 48  # Extensions in one iteration.
 _SPARE_ROWS = 8  # A restart keeps two rows for each wanted vector, and this many.
 _SKETCH_SIZE = 16  # A sketch takes so many points, more if N is large, and at most so many steps.
-_SKETCH_ERROR = 0.3  # The relative residual at which it stops.
+_SKETCH_ERROR = 0.2  # The relative residual at which it stops.
 _PEAKS_SHARE = 0.4  # Of a shortlist of points, where some vectors peak. The rest is from all over.
 _RATE_STEPS = 3  # The rate of convergence is measured over so many.
 _SIGMA_GROWTH = 8.0  # While D - sigma * C is not definite, sigma moves this much further down,

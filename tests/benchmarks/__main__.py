@@ -27,6 +27,7 @@ from cases import Problem, problem
 from errsokm import errsokm
 from measure import Report, peak_megabytes, timed
 from problems import components
+from variables import sparse_pca, wide_cca
 
 
 def ours(report, p, name="hecgd", **fields):
@@ -39,7 +40,7 @@ def one_pass(report, p):
 
 def duel(report, title, p):
     """Return our seconds, and those of the faster textbook variant."""
-    report.heading(f"{title}, N = {len(p.w)}", problems.solve(*p, effort=10).elg[-1])
+    report.heading(f"{title}, N = {len(p.w)}")
     seconds, cost = ours(report, p)
     variants = [
         report.solver(name, partial(peers.textbook, p, reduction=flag), p)
@@ -187,6 +188,8 @@ def large_budgets(report):
         report.time(f"{size} points", partial(components, C, D, 0, 10, max_support=size))
         for size in (200, 400)
     ]
+    report.time("max_loss = 0.02", partial(components, C, D, 0, 10, max_loss=0.02))
+    report.time("max_nonzero = 25", partial(components, C, D, 0, 10, max_nonzero=25))
     report.ratio("Budget from 200 to 400: time ratio", times[1] / times[0])
 
 
@@ -197,7 +200,8 @@ def many(report):
         times = []
         for method in ("auto", "classic"):
             seconds, found = timed(partial(components, p.C, p.D, p.be, count, method=method), 0)
-            print(f"  {method:24} {seconds * 1e3:10.1f} ms  cost {found.costs.sum():.6g}")
+            print(f"  {method:24} {seconds * 1e3:10.1f} ms  cost {found.costs.sum():.6g}", end="")
+            print(f"  non-zeros {np.count_nonzero(found.W)}")
             times.append(seconds)
         report.ratio(f"{count} components: ours / classic", times[0] / times[1])
 
@@ -206,12 +210,17 @@ def quality(report):
     if report.data != "first":  # It has its own data.
         return
     known = json.loads(minima.STORED.read_text())
-    report.heading(f"Gaps to the best known costs of {len(known)} problems")
-    for fields in ({"method": "classic"}, {"effort": 0}, {"effort": 1}, {"effort": 10}):
-        seconds, gaps = timed(partial(minima.gaps, known, **fields), 0)
+    report.heading(f"Gaps to the best known merits of {len(known)} problems")
+    classic, reduced = {"method": "classic"}, {"reduction": True}
+    scales = [max(abs(known[case.name]), abs(case.eigenvalue)) for case in minima.cases()]
+    lowest = np.array([minima.run(case, effort=10)[0] for case in minima.cases()])
+    for fields in (classic, classic | reduced, {"effort": 0}, {}, reduced, {"effort": 10}):
+        seconds, runs = timed(lambda f=fields: [minima.run(c, **f) for c in minima.cases()], 0)
+        (costs, counts), gaps = np.array(runs).T, minima.gaps(known, runs)
         print(
-            f"  {fields!s:24} {seconds / len(gaps) * 1e3:10.1f} ms  mean gap {gaps.mean():.2%}, "
-            f"worst {gaps.max():.0%}, within 1%: {np.mean(gaps <= 0.01):.0%}"
+            f"  {fields!s:44} {seconds / len(gaps) * 1e3:6.1f} ms  non-zeros {counts.mean():5.1f}"
+            f"  cost over effort=10 {np.mean((costs - lowest) / scales):.1%}"
+            f"  merit: mean gap {gaps.mean():.1%}, within 1% {np.mean(gaps <= 0.01):.0%}"
         )
 
 
@@ -274,6 +283,8 @@ GROUPS = {
         cost,
         budget,
         large_budgets,
+        sparse_pca,
+        wide_cca,
         many,
         quality,
         own_costs,

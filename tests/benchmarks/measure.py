@@ -39,10 +39,8 @@ def optimality(w, p):
 class Report:
     data: str = ""
     ratios: dict = field(default_factory=dict)
-    best: float = np.nan  # The lowest cost known for the problem under the current heading.
 
-    def heading(self, text, best=np.nan):
-        self.best = best
+    def heading(self, text):
         print(f"\n[{self.data}] {text}")
 
     def solver(self, name, run, p):
@@ -52,9 +50,8 @@ class Report:
 
     def row(self, name, seconds, w, p, megabytes=np.nan):
         cost = w @ (p.D @ w) + p.be * yardstick.penalty(w)
-        gap = f"{(cost - self.best) / abs(self.best):.2%}".replace("nan%", "-")
         print(
-            f"  {name:24} {seconds * 1e3:10.3f} ms  gap {gap:>8}  cost {cost:<15.9g} non-zeros "
+            f"  {name:24} {seconds * 1e3:10.3f} ms  cost {cost:<15.9g} non-zeros "
             f"{np.count_nonzero(w):<6} optimality {optimality(w, p):7.0e}  peak {megabytes:7.1f} MB"
         )
         return seconds, cost

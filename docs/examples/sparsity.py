@@ -36,4 +36,7 @@ for name, curve in curves.items():
 axes[0].set(xlabel="non-zero weights in all", ylabel="share of the dense variance")
 axes[1].set(xlabel="points that any component uses")
 axes[0].legend()
+for axis in axes:
+    axis.set_xticks(ticks := [10, 20, 50, 100, 200, 500], ticks)
+    axis.minorticks_off()
 figure.savefig("sparsity.png", dpi=90)

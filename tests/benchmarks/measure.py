@@ -13,7 +13,8 @@ def timed(run, budget=0.4):
     """Return the median seconds of warm runs, and the result. With no budget, run once."""
     time.sleep(0.15)  # Idle BLAS workers spin for 0.1 s, at the next solver's expense.
     times = []
-    while not times or (budget and sum(times) < 3 and (len(times) < 4 or sum(times) < budget)):
+    # The first run may compile, so it never counts towards the budget.
+    while not times or (budget and sum(times[1:]) < (3 if len(times) < 4 else budget)):
         started = time.perf_counter()
         result = run()
         times.append(time.perf_counter() - started)

@@ -13,7 +13,8 @@ from problems import components, patches, randn
 
 
 def abess(R, size):
-    v = SparsePCA(support_size=size).fit(Sigma=(R + R.T) / 2).coef_.ravel()
+    definite = (R + R.T) / 2 + 1e-12 * R.max() * np.eye(len(R))  # It refuses rounding below zero.
+    v = SparsePCA(support_size=size).fit(Sigma=definite).coef_.ravel()
     return v @ R @ v / (v @ v)
 
 

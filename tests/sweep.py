@@ -131,7 +131,16 @@ def symmetric(seed):
     return "symmetric", "classic", "admissible"
 
 
+def outcome(judge, seed):
+    """One failure must not hide the others."""
+    try:
+        return judge(seed)
+    except AssertionError as error:
+        return "FAILED", f"{judge.__module__}.{judge.__name__}({seed})", str(error)
+
+
 if __name__ == "__main__":
+    failed = False
     for judge, count in (
         (check, 1000),
         (ordinary.check, 2400),
@@ -139,5 +148,7 @@ if __name__ == "__main__":
         (ordinary.raw_units, 300),
         (awkward_rows.check, 150),
     ):
-        for ending, times in sorted(Counter(map(judge, range(count))).items()):
+        for ending, times in sorted(Counter(outcome(judge, s) for s in range(count)).items()):
             print(f"{times:4d}", *ending, flush=True)
+            failed |= ending[0] == "FAILED"
+    sys.exit(failed)

@@ -1281,7 +1281,7 @@ _ROUGH = 0.01  # The optimality at which minima are ranked, and a polish's aim b
 # Prices, as multiples of be. A long tail of small weights can lower the cost a little and triple
 # the support. Large weights that cancel on close points make such a tail nearly free.
 _NONZERO_PRICE = 0.1  # For each non-zero. A raised effort divides it, to lean to the lowest cost.
-_REDUCED_PRICES = (0.25, 0.55)  # Under `reduction`, without and with W, to stay within "classic".
+_REDUCED_PRICES = (0.25, 0.45)  # Under `reduction`, without and with W, to stay within "classic".
 _CANCELLATION_PRICE = 10.0  # For each decade beyond the free ratio: more than cancelling can gain.
 _GENERIC_SHARE = 0.1  # This share of a generic vector's cancellation is free, if that is larger.
 _SUSPECT = 30.0  # The search abandons a descent at this multiple of the free cancellation.

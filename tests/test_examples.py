@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 
 
-@pytest.mark.parametrize("script", ["kernel_pca", "kernel_sfa", "kernel_cca", "budget", "sparsity"])
+@pytest.mark.parametrize("script", ["kernel_pca", "kernel_sfa", "kernel_cca", "budget", "tradeoff"])
 def test_script(script, tmp_path, monkeypatch):
     matplotlib.use("agg")
     monkeypatch.chdir(tmp_path)

@@ -39,4 +39,4 @@ axes[0].legend()
 for axis in axes:
     axis.set_xticks(ticks := [10, 20, 50, 100, 200, 500], ticks)
     axis.minorticks_off()
-figure.savefig("sparsity.png", dpi=90)
+figure.savefig("tradeoff.png", dpi=90)

@@ -184,6 +184,15 @@ def test_slice_of_the_sweep(seed):
     awkward_rows.check(seed, sizes=(1000, 2500, 30_000))
 
 
+def test_an_episode_that_stands_out_less_than_the_noise_of_the_sample():
+    awkward_rows.check(9)
+
+
+def test_sfa_with_no_ridge_keeps_the_digits_of_a_smooth_signal():
+    model = SparseKernelSFA(3, max_support=40, alpha=0).fit(problems.toy_signal(20_000)[0])
+    assert model.costs_.sum() < 6e-6  # 2e-6 on whitened points, and 1.5e-5 on plain ones.
+
+
 @pytest.mark.parametrize("for_sfa", [False, True])
 def test_the_sample_is_unbiased(for_sfa):
     X, found = np.random.default_rng(0).standard_t(2.5, (50_000, 3)), []

@@ -68,6 +68,8 @@ DEFAULT_BUDGET = 50  # Points in the default model,
 POINTS_PER_COMPONENT = 4  # or this many for each component and view, if that is more.
 OFFSET_ROWS = 50  # The median of so many rows is close enough to keep moments from cancelling.
 LLOYD_STEPS = 6  # Centres are only candidates, so they need not converge.
+SPARE_POINTS = 6  # So many centres of the unusual rows find an episode, and add little time.
+SPARE_ALPHA = 1e-6  # Below this, SFA needs the digits that only whitening its final points keeps.
 MOVES = 24  # Steps of L-BFGS. More gain little on held-out rows.
 RIDGE = 1e-12  # Of each variance, for each point: clear of the rounding in a covariance.
 SLOWNESS_RIDGE = 100  # Times that on D, or the slowest feature would be a null vector.
@@ -562,14 +564,16 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         ]
         if not is_dense:
             views = self._few_points(views, data, sample, budget, rng)
-        if not self.be and sum(len(view.indices) for view in views) <= LARGEST_BUDGET:
+        size = sum(len(view.indices) for view in views)
+        limit = {"max_support": budget} if budget and size > budget else {}
+        if not (self.be or limit) and size <= LARGEST_BUDGET:
             views = [view.whitened() for view in views]
         views = roughly_centred(views, sample)
         has_bar = self.verbose and not any(map(is_dask, data))
         progress = import_module("tqdm.auto").tqdm if has_bar else lambda **_: nullcontext()
         with progress(total=count, unit="row", unit_scale=True) as bar:
             found = moments(data, steps, views, bar=bar)
-        self._keep(views, found, self._solve(views, found, forms))
+        self._keep(views, found, self._solve(views, found, forms, **limit))
         return sample
 
     def _few_points(
@@ -597,7 +601,11 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
             choices.append(choose(pool, effort=0 if will_move else 1))
         views = min(choices, key=lambda choice: choice[0])[1]
         if will_move and all(len(view.indices) for view in views):
-            return moved(views, sample, forms, self._n_features_out)
+            views = moved(views, sample, forms, self._n_features_out)
+        takes_spares = will_move and budget and forms[1].change and forms[1].length >= SPARE_ALPHA
+        if takes_spares and len(X := sample.data[0][sample.unusual]):
+            # The sample's noise can pass for slowness, so let all the rows judge a few more points.
+            return [views[0].joined(centres(X, np.full(len(X), 1 / len(X)), SPARE_POINTS, rng))]
         return views
 
     def _budget(self, count: int, n_views: int) -> int | None:

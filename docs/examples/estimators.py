@@ -174,7 +174,8 @@ class Expansion(NamedTuple):
         return Expansion(self.indices[which], self.points[which], None, 0.0, self.kernel)
 
     def joined(self, points: Any, rows: Any = -1) -> Expansion:
-        stack = scipy.sparse.vstack if scipy.sparse.issparse(points) else np.vstack
+        is_sparse = scipy.sparse.issparse(points)
+        stack = partial(scipy.sparse.vstack, format="csr") if is_sparse else np.vstack
         indices = np.append(self.indices, np.broadcast_to(rows, points.shape[0]))
         return self._replace(indices=indices, points=stack([self.points, points]))
 

@@ -636,8 +636,8 @@ class _Selector:
                 rival = self.fresh(size)
             else:
                 rival = self._swing(best, turn)
-            while self.rank(swapped := self._swapped(rival)) < self.rank(rival):
-                rival = swapped
+            while (new := self._swapped(rival)) is not rival and self.rank(new) < self.rank(rival):
+                rival = new
             if set(rival.points) != set(best.points):  # Or rounding would choose their order.
                 best = min(best, rival, key=self.rank)
         return best

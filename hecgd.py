@@ -531,7 +531,7 @@ class _Deflation:
 # gains as in orthogonal least squares, by a step of a pivoted Cholesky factorisation.
 
 _ENUMERATED = 1.2e5  # Entries in all the supports, that take about as long as a local search.
-_SWINGS = 3300  # Times the squared components for each point, as larger supports differ less,
+_SWINGS = 100  # Times the components for each point, as larger supports differ less,
 _MOST_SWINGS = 8  # and at most so many for each unit of effort.
 _SWAPPED = 5  # Up to this batch, single swaps follow each swing.
 _DEEPEST = 40  # A swing adds up to four batches, which SFA needs, or this many points.
@@ -627,7 +627,7 @@ class _Selector:
         size, N = len(best.points), self.problem.N
         if self.effort and math.comb(N, size) * (size**2 + N) <= _ENUMERATED:
             return min(best, self._best_of_all(size), key=self.rank)
-        swings = min(_SWINGS * (self.count / size) ** 2, _MOST_SWINGS)
+        swings = min(_SWINGS * self.count / size, _MOST_SWINGS)
         for turn in range(math.ceil(self.effort * swings)):
             if self.suffices(best):
                 break

@@ -2712,6 +2712,7 @@ _MOST_NOISE = 0.03  # Weights may cancel until noise is this share of y'Cy.
 _UNCERTAIN = 0.1  # A result is refused if noise may be this share of its cost,
 _NEGLIGIBLE = 1e-5  # unless the cost is zero: to this share of the problem's scale, and also
 _ZERO_NOISES = 1e4  # to this multiple of the noise, which weights that cancel would exceed.
+_RIDGE_BIAS = 6.0  # The ridge against noise can hide a negative cost that is this much further off.
 _CONSTRAINT_ERROR = 3e-8  # With this rounding in y'Cy, the constraints hold to seven digits.
 # Rows of C and D that differ by less than these shares of the rows' spread belong to duplicates.
 # They allow for the ridges that are added to kernels, which are larger on D.
@@ -2963,7 +2964,7 @@ def _require_digits(problem: _Problem, point: Array, largest_cost: float = 0.0) 
     """Refuse a result whose cost may be noise."""
     precision, y, quadratic = problem.precision, point[0], abs(point[0] @ point[2])
     noise = max(precision.entries, precision.stored / _ROUNDINGS) / _ROUNDINGS
-    noise = max(noise, 2 * precision.arithmetic)  # The solver's ridge against it biases too.
+    noise = max(noise, precision.arithmetic * (_RIDGE_BIAS if y @ point[2] < 0 else 1))
     longest = math.sqrt(np.count_nonzero(y))  # A row on the support is no longer.
     size_C, size_D = min(precision.size_C, longest), min(precision.size_D, longest)
     uncertainty = noise * (size_D * (y @ y) + quadratic * size_C * problem.cancellation(y))

@@ -63,6 +63,11 @@ def test_a_component_that_is_noise_is_refused():
     assert {ordinary.raw_units(seed)[2] for seed in range(30)} == {"refused", "converged"}
 
 
+@pytest.mark.parametrize("seed", [413, 1007])
+def test_a_component_that_the_ridge_would_hide_is_refused(seed):
+    assert ordinary.raw_units(seed)[2] == "refused"
+
+
 @pytest.mark.parametrize("dtype", [float, np.float32])
 def test_a_true_zero_eigenvalue_is_returned(dtype):
     A = kernel(sample("moons", 300)).astype(dtype)

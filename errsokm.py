@@ -174,9 +174,7 @@ _DENSE_SUBMATRIX = 2048  # The largest submatrix that is made dense: 32 MB.
 _BLOCK_ENTRIES = 1 << 23  # The most that an operator is handed at once: 64 MB.
 _SMALL_OPERATOR = 512  # Up to this size, an operator's diagonal is computed from products.
 _NONLINEAR = 0.01  # No rounding takes an operator's products this far from being linear.
-_ASYMMETRY_MARGIN = (
-    16  # An operator's asymmetry is rounding if it is within this many of its errors.
-)
+_ASYMMETRY_MARGIN = 16  # An operator's asymmetry is rounding within this many of its errors.
 _NO_BOUNDS = np.empty(0)
 
 

@@ -631,8 +631,7 @@ class _Selector:
         for turn in range(math.ceil(self.effort * swings)):
             if self.suffices(best):
                 break
-            total = self.rank(best)[1]
-            if turn % 2 and self.starts and self.starts[0][0] < total + _PROMISING * abs(total):
+            if turn % 2 and self._next_start_promises(best):
                 rival = self.fresh(size)
             else:
                 rival = self._swing(best, turn)
@@ -641,6 +640,10 @@ class _Selector:
             if set(rival.points) != set(best.points):  # Or rounding would choose their order.
                 best = min(best, rival, key=self.rank)
         return best
+
+    def _next_start_promises(self, best: _Support) -> bool:
+        total = self.rank(best)[1]
+        return bool(self.starts and self.starts[0][0] < total + _PROMISING * abs(total))
 
     def _swing(self, support: _Support, turn: int) -> _Support:
         """Add some points and eliminate as many, or replace the next few in order."""
@@ -782,7 +785,7 @@ class _Selector:
     def _truncated_powers(self, index: Array, size: int, steps: int) -> tuple[Array, Array]:
         """It takes C for diagonal. Where that misleads, a start stays a single point."""
         c, costs, (CY, DY) = self.diagonals[0], self.alone[index], self._rows(index)
-        Y = best = (np.arange(len(c)) == index[:, None]) * 1.0
+        Y = best = _unit(index, len(c))
         values, is_live = costs[:, None], np.isfinite(self.alone)
         for step in range(steps):
             Y = (Y + (values * CY - DY) / np.maximum(np.abs(values), 1) / c) * is_live
@@ -1182,7 +1185,7 @@ class _Memory:
         signs, move = np.sign(np.where(y != 0, y, -slopes[free])), -inverse(slopes[None, free])[0]
         near = _largest(-signs * move / (np.abs(y) + _TINY), _MOST_STOPS)
         near = near if (signs * (y + move) < 0).any() else near[:1]
-        columns, step = inverse(1.0 * (near[:, None] == np.arange(len(y)))), np.zeros(len(y))
+        columns, step = inverse(_unit(near, len(y))), np.zeros(len(y))
         for _ in range(len(near) + 1):
             reaches = np.where(signs * move < 0, np.maximum(-(y + step) / move, 0), math.inf)
             step += min(reach := reaches.min(), 1) * move
@@ -3179,7 +3182,8 @@ def _embed(values: Array, index: Array | slice, N: int) -> Array:
 
 
 def _unit(index: Any, N: int) -> Array:
-    return np.eye(1, N, index)[0]
+    """Return a unit vector, or a row for each of several indices."""
+    return 1.0 * np.equal.outer(index, np.arange(N))
 
 
 def _keep_largest(values: Array, sizes: Array, count: int) -> Array:

@@ -565,9 +565,9 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         ]
         if not is_dense:
             views = self._few_points(views, data, sample, budget, rng)
-        size = sum(len(view.indices) for view in views)
-        limit = {"max_support": budget} if budget and size > budget else {}
-        if not (self.be or limit) and size <= LARGEST_BUDGET:
+        n_points = sum(len(view.indices) for view in views)
+        limit = {"max_support": budget} if budget and n_points > budget else {}
+        if not (self.be or limit) and n_points <= LARGEST_BUDGET:
             views = [view.whitened() for view in views]
         views = roughly_centred(views, sample)
         has_bar = self.verbose and not any(map(is_dask, data))

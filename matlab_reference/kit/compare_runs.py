@@ -236,9 +236,9 @@ class Verdict:
             return "FAIL: " + ", ".join(self.faults)
         if self.lacks:
             return f"NOT COMPARED: give {self.lacks} in --costs"
-        return "ok" + f": a higher minimum, but effort={self.effort} closes the gap" * (
-            self.effort > 1
-        )
+        if self.effort > 1:
+            return f"ok: a higher minimum, but effort={self.effort} closes the gap"
+        return "ok"
 
 
 def judge(run: Run) -> Verdict:

@@ -1,9 +1,6 @@
 """Judge hecgd against runs saved by record_runs.m. Exits with 1 unless every run agrees."""
 
-from __future__ import annotations
-
 import argparse
-import inspect
 import runpy
 import sys
 import warnings
@@ -16,12 +13,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.io import loadmat
+from scipy.io import loadmat, whosmat
 
 from errsokm import errsokm
 from hecgd import ConvergenceWarning, Result, hecgd
 
-Array = NDArray[np.float64]
+type Array = NDArray[np.float64]
 Run = SimpleNamespace
 
 REFERENCE = Path(__file__).resolve().parents[1]
@@ -32,6 +29,7 @@ EFFORTS = 3, 10, 30, 100  # These are tried where it ends higher.
 EARLIER_REFERENCES = {6413661225740}
 INPUTS = "w0", "C", "D", "be", "W", "opt", "source_hash"
 OUTPUTS = "w", "elg", "plg", "twin_elg", "twin_plg", "errsokm_w", "errsokm_E", "errsokm_G"
+COST_VALUES = "errfun_E", "errfun_G"
 
 
 def cost_linear(w: Array, D: Array, be: float) -> tuple[float, Array]:
@@ -62,13 +60,22 @@ def reference_hash() -> int:
     return checksum(REFERENCE / "hecgd.m", REFERENCE / "errsokm.m")
 
 
+def read_variables(path: Path) -> dict[str, Any]:
+    load = partial(loadmat, str(path), simplify_cells=True, spmatrix=False)
+    # MATLAB stores whole numbers as small integers, whose arithmetic would wrap round. mat_dtype
+    # mends that, but it also drops imaginary parts, which show where a cost left its domain.
+    real = [name for name, _, _ in whosmat(str(path)) if name not in COST_VALUES]
+    variables = load(variable_names=real, mat_dtype=True)
+    for name, values in load(variable_names=COST_VALUES).items():
+        if name in COST_VALUES:
+            variables[name] = np.where(np.isreal(values), values.real, np.nan)
+    return variables
+
+
 def load_run(path: Path, costs: Mapping[str, Callable[..., Any]] = COSTS) -> Run:
     """Read a recorded run. `cost` is the Python form of its errfun, or None if there is none."""
-    # Newer SciPy warns of sparse variables unless it is told which type to return.
-    flags = {"spmatrix": False} if "spmatrix" in inspect.signature(loadmat).parameters else {}
     try:
-        # MATLAB stores whole numbers as small integers, whose arithmetic would wrap round.
-        run = Run(**loadmat(str(path), simplify_cells=True, mat_dtype=True, **flags))
+        run = Run(**read_variables(path))
     except NotImplementedError:
         raise ValueError("it was saved with -v7.3: save it with -v7") from None
     except Exception as error:  # A damaged file can fail in any way.

@@ -8,6 +8,9 @@ function record_runs(code, out, own, stock)
 %
 %   compare_runs.py judges the result. docs/parity.md describes the files.
 
+% In MATLAB, a name in double quotes is a string, and fullfile would return another.
+code = char(code);
+out = char(out);
 sources = {fullfile(code, 'hecgd.m'), fullfile(code, 'errsokm.m')};
 if ~all(cellfun(@isfile, sources))
     error('record_runs:code', 'code must be a folder with hecgd.m and errsokm.m: %s', code);
@@ -23,6 +26,7 @@ if nargin < 4 || stock, problems = num2cell(stock_problems()); end
 search_path = path();
 restore = onCleanup(@() path(search_path));
 if nargin > 2
+    own = char(own);
     problems = [problems(:); own_files(own)];
     addpath(own);
 end

@@ -28,8 +28,6 @@ Please cite R. Vollgraf and K. Obermayer, "Sparse optimization for second order 
 IJCNN 2006, pages 145 to 152. This is an independent implementation, with none of their code.
 """
 
-from __future__ import annotations
-
 import math
 import threading
 from collections.abc import Callable
@@ -48,7 +46,7 @@ from scipy.sparse.linalg import LinearOperator
 __version__ = "0.3.0"
 __all__ = ["errsokm"]
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 EPS = 2.0**-52  # The spacing of float64 numbers at 1.
 
 
@@ -92,7 +90,7 @@ def as_array(value: Any, name: str) -> Array:
         if np.ma.is_masked(value):
             raise ValueError(f"{name} has masked entries: fill or remove them")
         try:
-            value = value.toarray() if scipy.sparse.issparse(value) else np.asarray(value)
+            value = np.asarray(value.todense() if hasattr(value, "todense") else value)
             if value.dtype == object:  # As from pandas' nullable types: infer the dtype afresh.
                 value = np.array(value.tolist())
         except (TypeError, ValueError) as error:
@@ -133,8 +131,8 @@ def as_matrix(value: Any, name: str, N: int | None = None) -> Matrix:
         kind = Operator
     elif scipy.sparse.issparse(value):
         kind = Sparse
-    elif hasattr(value, "to_scipy_sparse"):  # From the package `sparse`.
-        kind, value = Sparse, value.to_scipy_sparse()
+    elif hasattr(value, "asformat") and value.ndim == 2 and value.fill_value == 0:
+        kind, value = Sparse, value.asformat("coo").to_scipy_sparse()  # From the package `sparse`.
     else:
         kind, value = Dense, as_array(value, name)
         value = value.reshape(1, 1) if value.size == 1 else value

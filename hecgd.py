@@ -42,8 +42,6 @@ Please cite R. Vollgraf and K. Obermayer, "Sparse optimization for second order 
 IJCNN 2006, pages 145 to 152. This is an independent implementation, with none of their code.
 """
 
-from __future__ import annotations
-
 import ctypes
 import difflib
 import enum
@@ -55,7 +53,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -74,11 +72,10 @@ else:
 __version__ = "0.3.0"
 __all__ = ["Components", "ConvergenceWarning", "Result", "hecgd", "hecgd_components"]
 
-Array = NDArray[Any]
-_Cost = Callable[[Array], tuple[float, Array]]
-_Basis = tuple[Array, Array]  # The basic points, and the tableau.
-_Solver = Callable[[Array], Array]
-_T = TypeVar("_T")
+type Array = NDArray[Any]
+type _Cost = Callable[[Array], tuple[float, Array]]
+type _Basis = tuple[Array, Array]  # The basic points, and the tableau.
+type _Solver = Callable[[Array], Array]
 
 
 # ---- 1. Public interface ------------------------------------------------------------------------
@@ -230,8 +227,8 @@ def hecgd_components(
     max_loss : float, optional
         Use the fewest shared points whose summed cost is within this share of the dense one.
         It needs ``be = 0``, and goes with neither of the other two limits.
-    rng : int, Generator or None, optional
-        Draws the starts, through ``numpy.random.default_rng``.
+    rng : int or Generator, optional
+        Draws the starts, through ``numpy.random.default_rng``. Without it, the seed is 0.
 
     Returns
     -------
@@ -245,7 +242,7 @@ def hecgd_components(
             raise ValueError(f"n_components is {count}, but the rank of C is at most {matrix.N}")
         each, shared, loss = _read_limits(max_nonzero, max_support, max_loss, count, matrix.N)
         W = _read_constraints(W, matrix.N)
-        starts = np.random.default_rng(rng).standard_normal((count, matrix.N))
+        starts = np.random.default_rng(0 if rng is None else rng).standard_normal((count, matrix.N))
         problem, _ = _read_problem(matrix, D, be, options.errfun, (matrix.N,), starts[:0])
         _refuse_conflicts(loss, shared, each, problem.be, options)
         deflation = _Deflation(_solve, replace(options, verbose=False), each)
@@ -808,7 +805,7 @@ class _Selector:
         blocks = choices[:, :, None], choices[:, None]
         values, axes = np.linalg.eigh(C[blocks])
         axes /= np.sqrt(np.maximum(values, self.noise))[:, None]
-        sums = np.linalg.eigvalsh(axes.swapaxes(1, 2) @ D[blocks] @ axes)[:, : self.count].sum(1)
+        sums = np.linalg.eigvalsh(axes.mT @ D[blocks] @ axes)[:, : self.count].sum(1)
         return self.support(choices[np.where(values[:, 0] > self.noise, sums, math.inf).argmin()])
 
     def _rows(self, points: Array) -> Array:
@@ -921,6 +918,9 @@ _KINK = 1e-9  # A jump of this share of the gradient is a kink.
 _KINK_SHARE = 0.01  # Slopes must also be small beside the kinks: by 1e-4 of them, to converge.
 _NARROW_SUPPORT = 256  # Up to this many weights, C's block is a step's metric, and more starts pay.
 _SUPPORT_RIDGE = 1e-5  # Keeps that block definite.
+_MAX_MEASURED = 512  # A slow descent measures the Hessian on up to this many weights, a call each.
+_DIFFERENCE = 1e-6  # Its steps, beside the largest weight: about six digits of the curvature.
+_LEAST_EIGENVALUE = 1e-10  # Of the largest, in that Hessian. Below it, differences show rounding.
 _MOST_STOPS = 64  # Weights that one step may stop at zero. A dense start is cut to as many.
 _RESTARTS = 12  # Sparse starts, for each unit of effort.
 _SAME_FACE = 0.999  # A step is remembered while this share of it lies in the weights that move.
@@ -1064,7 +1064,7 @@ def _descend_bfgs(
     limit = max(_RUNAWAY * _FREE_CANCELLATION, 2 * cost.problem.cancellation(site.y))
     for taken in range(cost.steps * iterations):
         (steepest, _, _, optimality), step = slopes, model.step(site, slopes.steepest)
-        scale = max(abs(site.y @ site.G), goal * cost.floor * norm(site.y))
+        scale = max(abs(float(site.y @ site.G)), goal * cost.floor * float(norm(site.y)))
         if optimality <= goal and not -steepest @ step > _LAST_GAIN * goal**2 * scale:
             return _Outcome(site, _Stop.STATIONARY, optimality)
         if nonsmooth and cost.problem.cancellation(site.y) > limit:
@@ -1077,6 +1077,9 @@ def _descend_bfgs(
             least = cost.rounding(site) + nonsmooth * _KINK * scale
             is_idle = bool(site.E > earlier[0] - least and optimality > earlier[1] / 2)
             earlier = site.E, optimality
+            if taken and nonsmooth:
+                model.hessian = _MeasuredHessian(cost)
+                model.pairs = deque(list(model.pairs)[-1:], maxlen=_MEMORY)
         reach = np.where((site.y * step < 0) & nonsmooth, -site.y / step, _LONGEST_STEP).min()
         new, length = cost.search_line(site, step, steepest @ step, min(reach, _LONGEST_STEP))
         is_stuck = is_idle or not (new or model.pairs)
@@ -1164,12 +1167,44 @@ def _pair(step: Array, C_step: Array, change: Array) -> list[_Pair]:
     return [_Pair(step, C_step, change, curvature)] * bool(is_curved)
 
 
+class _MeasuredHessian:
+    """The cost's Hessian within an orthant, from differences of gradients, a row at a time."""
+
+    def __init__(self, cost: _BlackBox) -> None:
+        self.cost = cost
+        self.points = np.empty(0, np.intp)
+        self.block = np.empty((0, 0))
+
+    def on(self, site: _Site, free: Array, signs: Array) -> Array:
+        """Return the Hessian of the Lagrangian on the free weights, which have these signs."""
+        is_new = ~np.isin(free, self.points)
+        if is_new.any():
+            y = site.y.copy()
+            y[free] += _HAIR * signs
+            self._measure(y, free[is_new])
+        order = np.argsort(self.points)
+        places = order[np.searchsorted(self.points, free, sorter=order)]
+        C = self.cost.problem.blocks(free, free)[0]
+        return self.block[np.ix_(places, places)] - (site.y @ site.G) * C
+
+    def _measure(self, y: Array, new: Array) -> None:
+        self.points = np.append(self.points, new)
+        _, G = self.cost.evaluate(y)
+        rows = np.empty((len(new), len(self.points)))
+        for row, j in zip(rows, new, strict=True):
+            step = math.copysign(_DIFFERENCE * np.abs(y).max(), y[j])
+            _, moved = self.cost.evaluate(y + step * _unit(j, len(y)))
+            row[:] = (moved - G)[self.points] / step
+        self.block = _bordered([self.block], rows[None])[0]
+
+
 class _Memory:
     """Recent steps, and from them the next one within an orthant."""
 
     def __init__(self, cost: _BlackBox) -> None:
         self.problem, self.normals = cost.problem, cost.normals
         self.pairs: deque[_Pair] = deque(maxlen=_MEMORY)
+        self.hessian: _MeasuredHessian | None = None
 
     def learn(self, step: Array, C_step: Array, change: Array) -> None:
         self.pairs += _pair(step, _project(C_step, self.normals), change)
@@ -1181,8 +1216,10 @@ class _Memory:
             sizes = _keep_largest(sizes * (sizes > sizes[support].max()), sizes, len(support) + 2)
         free = np.union1d(support, sizes.nonzero()[0])
         frame = _orthonormal(np.vstack([self.normals[:, free], _unit_rows(site.y[None, free])]))
-        y, inverse = site.y[free], self._inverse(free, frame)
-        signs, move = np.sign(np.where(y != 0, y, -slopes[free])), -inverse(slopes[None, free])[0]
+        y = site.y[free]
+        signs = np.sign(np.where(y != 0, y, -slopes[free]))
+        inverse = self._inverse(site, free, signs, frame)
+        move = -inverse(slopes[None, free])[0]
         near = _largest(-signs * move / (np.abs(y) + _TINY), _MOST_STOPS)
         near = near if (signs * (y + move) < 0).any() else near[:1]
         columns, step = inverse(_unit(near, len(y))), np.zeros(len(y))
@@ -1203,12 +1240,18 @@ class _Memory:
         is_sound = norm(frame @ step) < _DEPENDENT * norm(step) > _DEPENDENT**2 * norm(y)
         return _embed(step * is_sound, free, len(slopes))
 
-    def _inverse(self, free: Array, frame: Array) -> _Solver:
+    def _inverse(self, site: _Site, free: Array, signs: Array, frame: Array) -> _Solver:
         """Return the inverse Hessian on the free weights, within the constraints."""
         solve = _within(np.copy, frame)
         if not self.pairs:
             return partial(_two_loop, pairs=[], solve=solve)
-        if len(free) <= _NARROW_SUPPORT:
+        if self.hessian and len(frame) < len(free) <= _MAX_MEASURED:
+            Z = _complement(np.vstack([self.normals[:, free], _unit_rows(site.Cy[None, free])]))
+            values, vectors = np.linalg.eigh(Z @ self.hessian.on(site, free, signs) @ Z.T)
+            values = np.abs(values) + _LEAST_EIGENVALUE * np.abs(values).max() + _TINY
+            axes = _project(vectors.T @ Z, frame)
+            solve = (axes.T / values @ axes).__rmatmul__
+        elif len(free) <= _NARROW_SUPPORT:
             metric = self.problem.blocks(free, free)[0] + _SUPPORT_RIDGE * np.eye(len(free))
             solve = _within(np.linalg.inv(metric).__rmatmul__, frame)
         kept = [p for p in self.pairs if norm(p.step[free]) >= _SAME_FACE * norm(p.step)]
@@ -1256,7 +1299,7 @@ class _FittedMemory(_Memory):
         """Fit each change as a * C step + b * step, and return the median of b / a."""
         ridges = []
         for step, C_step, change, _ in list(self.pairs)[len(self.pairs) // 2 :]:
-            a, b = np.linalg.lstsq(np.array([C_step, step]).T, change, rcond=None)[0]
+            a, b = np.linalg.lstsq(np.array([C_step, step]).T, change)[0]
             ridges.append(b / a if a > 0 else 1 / _LEAST_RIDGE)
         return min(max(float(np.median(ridges)), _LEAST_RIDGE), 1 / _LEAST_RIDGE)
 
@@ -1313,6 +1356,22 @@ def _minimise_sparse(ellipsoid: _Ellipsoid, start: Array, given: Array, options:
         change = problem.on_distinct(start[0]) - start[0]  # Its product reads only a few rows.
         start = start + problem.multiply(change[None])[:, 0]
         start /= np.sqrt(start[0] @ start[1])
+    outcome = _best_minimum(ellipsoid, start, given, options)
+    precision = problem.precision
+    if outcome.stop is _Stop.RUNAWAY and precision.entries > precision.arithmetic:
+        # Noise in C lets weights gain by cancelling. Charge for it, as Davidson's method does.
+        noise = precision.entries * precision.size_C
+        charged = replace(problem, ridge=noise * abs(problem.cost_of(outcome.point)))
+        ridged_start = charged.on_ellipsoid(start[0])
+        outcome = _best_minimum(replace(ellipsoid, problem=charged), ridged_start, given, options)
+        outcome = outcome._replace(point=problem.on_ellipsoid(outcome.point[0]))
+    _require_digits(problem, outcome.point)
+    log = _log_of(problem, start, outcome.point, options)
+    return log.close(outcome.stop, outcome.optimality, reduced=options.reduction)
+
+
+def _best_minimum(ellipsoid: _Ellipsoid, start: Array, given: Array, options: _Options) -> _Outcome:
+    problem = ellipsoid.problem
     search = _Search(ellipsoid, given, options)
     search.explore()
     finalists = [search.working_set.embed(minimum.iterate.y) for minimum in search.minima]
@@ -1326,10 +1385,7 @@ def _minimise_sparse(ellipsoid: _Ellipsoid, start: Array, given: Array, options:
             outcome = search.polish(rival[0])
     if options.reduction and outcome.stop is not _Stop.TOO_WIDE:
         outcome = _first_sound(map(search.prune, [outcome.point[0], *finalists[1:]]))
-    _require_digits(problem, outcome.point)
-    stop = _Stop.UNBOUNDED if search.is_unbounded else outcome.stop
-    log = _log_of(problem, start, outcome.point, options)
-    return log.close(stop, outcome.optimality, reduced=options.reduction)
+    return outcome._replace(stop=_Stop.UNBOUNDED) if search.is_unbounded else outcome
 
 
 def _first_sound(outcomes: Iterator[_Outcome]) -> _Outcome:
@@ -1426,6 +1482,8 @@ class _Search:
                 working_set = working_set.revised(wanted)
             iterate = working_set.enter(y[working_set.members])
             end = working_set.descend(iterate, _ROUGH * goal, steps, limit)
+            if end.stop is not _Stop.STATIONARY:  # Noise in C may be the cause.
+                _check_precision(problem, working_set.blocks.C)
             if end.stop is _Stop.RUNAWAY:
                 y, stop = start, end.stop
                 break
@@ -1608,7 +1666,8 @@ class _WorkingSet:
         size, corrections = len(self.members), corrections[:, self.members]
         partners, signs, costs = out = np.zeros((3, size))
         gram = corrections.T @ corrections
-        _find_partners(self.blocks, gram, len(corrections), lowest, free, out)
+        C, D, be = self.blocks.C, self.blocks.D, self.blocks.be
+        _find_partners(C, D, be, gram, len(corrections), lowest, free, out)
         for first in itertools.cycle(np.argsort(costs)):
             y = np.zeros(size)
             y[int(partners[first])], y[first] = signs[first], 1.0
@@ -1646,14 +1705,14 @@ def _corrected(count: float, correction: Any, M: int) -> Any:
 
 @base.jit
 def _find_partners(
-    blocks: _Blocks, gram: Array, M: int, lowest: float, free: float, out: Array
+    C: Array, D: Array, be: float, gram: Array, M: int, lowest: float, free: float, out: Array
 ) -> None:
     """Fill `out` with each point's cheapest earlier partner, its weight or 0, and their cost.
 
     `gram` gives the squared l1 norm of the weights that restore the M constraints. They also
     bring w'Dw up to the `lowest` admissible eigenvalue, at least.
     """
-    C, D, be, partners, signs, costs = blocks.C, blocks.D, blocks.be, out[0], out[1], out[2]
+    partners, signs, costs = out[0], out[1], out[2]
     c, d, g, trials = np.empty(len(C)), np.empty(len(C)), np.empty(len(C)), np.empty(len(C))
     for i in range(len(C)):
         c[i], d[i], g[i] = C[i, i], D[i, i], gram[i, i]
@@ -2260,9 +2319,9 @@ class _Subspace:
         """
         residuals, errors = self._residuals(points, generous=True)
         if self.solve and errors.max() > _EIGENVECTOR:
-            sizes = np.abs(np.einsum("ij,ij->i", points[0], points[2]))
+            sizes = np.abs(np.vecdot(points[0], points[2]))
             # The solver is for the lowest eigenvalue, and understates gains on smaller ones.
-            gains = np.abs(np.einsum("ij,ij->i", residuals, self.solve(residuals)))
+            gains = np.abs(np.vecdot(residuals, self.solve(residuals)))
             gains *= np.maximum(sizes[0] / sizes, 1)
             noise = self.problem.precision.product_noise(self.ritz.shift) * _lengths(points[0]) ** 2
             errors = np.fmin(errors, gains / np.minimum(noise, _NEGLIGIBLE * sizes) * _EIGENVECTOR)
@@ -2287,7 +2346,7 @@ class _Subspace:
         """
         precision, (Y, CY, DY), (_, _, shift, ridge) = self.problem.precision, points, self.ritz
         DY = DY + ridge * Y
-        values = np.einsum("ij,ij->i", Y, DY)
+        values = np.vecdot(Y, DY)
         residuals, along = _project(np.array([DY - values[:, None] * CY, CY]), self.normals)
         # Each point is held to y'Cy = 1 and C-orthogonal to those before it, so multiples of their
         # Cy do not count. Rounding leaves large ones if the weights cancel.
@@ -2350,7 +2409,7 @@ class _Subspace:
             scale = self.problem.scale
             pair = np.array([points[0] * scale, points[1] / scale])
             w, Cw = pair - pair.sum(axis=2, keepdims=True) / len(scale)
-            a = np.einsum("ij,ij->i", w, Cw) / np.einsum("ij,ij->i", Cw, Cw)
+            a = np.vecdot(w, Cw) / np.vecdot(Cw, Cw)
             residuals = np.concatenate([residuals, (w - a[:, None] * Cw) / scale])
         if self.basis.shape[1] > 3 * (kept := 2 * self.wanted + _SPARE_ROWS):
             self._restart(kept)
@@ -2384,7 +2443,7 @@ def _rayleigh_ritz(problem: _Problem, stack: Array, count: int, shift: float) ->
     Vectors whose C-norm is noise are left out, and all are if the cost is unbounded.
     """
     precision = problem.precision
-    gram, C, D = (stack + stack.swapaxes(1, 2)) / 2  # Whitening would magnify any asymmetry.
+    gram, C, D = (stack + stack.mT) / 2  # Whitening would magnify any asymmetry.
     noise, axes = _NOISE_MARGIN * precision.entries * precision.size_C, np.eye(len(C))
     is_clear = _cholesky(C, -max(noise, precision.stored * precision.size_C)) is not None
     if not is_clear:
@@ -2470,8 +2529,7 @@ class _Factoriser:
 
     def _sparse_solver(self, of_C: float, of_D: int, ridges: Array) -> _Solver | None:
         C, D = self._sparse
-        diagonal = scipy.sparse.dia_array((ridges[None], [0]), C.shape)
-        shifted = (of_C * C + of_D * D + diagonal).T.tocsc()
+        shifted = (of_C * C + of_D * D + scipy.sparse.diags_array(ridges)).T.tocsc()
         try:  # With no pivoting it is a Cholesky factorisation, and U shows the inertia.
             lu = splu(shifted, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
         except RuntimeError:
@@ -2685,7 +2743,7 @@ class _Ellipsoid:
         problem, W, point, c = self.problem, self.W, start, self.problem.diagonals[0]
         if len(self.normals):
             if W.size:
-                point = start - np.linalg.lstsq(W[0] @ W[1].T, W[1] @ start[0], rcond=None)[0] @ W
+                point = start - np.linalg.lstsq(W[0] @ W[1].T, W[1] @ start[0])[0] @ W
             y = _project(point[0], self.normals)
             if problem.cancellation(y) <= _IN_SPAN**2 * problem.cancellation(start[0]):
                 return None
@@ -2727,7 +2785,7 @@ class _CoarserThanAssumed(Exception):
         self.entries = entries
 
 
-def _at_its_precision(solve: Callable[[_Problem], _T], problem: _Problem) -> _T:
+def _at_its_precision[T](solve: Callable[[_Problem], T], problem: _Problem) -> T:
     while True:
         try:
             return solve(problem)
@@ -2800,6 +2858,7 @@ class _Problem:
     diagonals: Array  # Of the scaled C and D. For large operators, only their magnitude.
     probe: Array  # A generic point.
     precision: _Precision
+    ridge: float = 0.0  # It is added to the diagonal of the scaled D in products and blocks.
 
     @property
     def N(self) -> int:
@@ -2819,6 +2878,8 @@ class _Problem:
             points[0], points[1] = Y, self.C.times(X) * self.scale
             if not self.cost:
                 points[2] = self.D.times(X) * (self.scale / self.unit)
+            if self.ridge:
+                points[2] += self.ridge * Y
         return points
 
     def on_ellipsoid(self, y: Array) -> Array:
@@ -2826,7 +2887,10 @@ class _Problem:
         return point / np.sqrt(point[0] @ point[1])
 
     def blocks(self, rows: Array, columns: Array) -> Array:
-        return self._scaled([A.block(rows, columns) for A in (self.C, self.D)], rows, columns)
+        blocks = self._scaled([A.block(rows, columns) for A in (self.C, self.D)], rows, columns)
+        if self.ridge:
+            blocks[1] += self.ridge * np.equal.outer(rows, columns)
+        return blocks
 
     def rows(self, index: Array) -> Array:
         return self._scaled([A.rows(index) for A in (self.C, self.D)], index, slice(None))
@@ -2974,7 +3038,9 @@ def _require_digits(problem: _Problem, point: Array, largest_cost: float = 0.0) 
     # Weights that spoil the constraints must have more than a low penalty to show for it.
     holds = base.EPS * problem.cancellation(y) < _CONSTRAINT_ERROR
     cost = quadratic + (problem.be * _penalty(y * problem.scale) if holds else 0)
-    negligible = min(_NEGLIGIBLE, _ZERO_NOISES * noise) * max(largest_cost, 1)
+    # A cost can be zero because D's own terms cancel, as on a graph. Then they set the scale.
+    terms = y**2 @ np.abs(problem.diagonals[1]) / problem.cancellation(y)
+    negligible = min(_NEGLIGIBLE, _ZERO_NOISES * noise) * max(largest_cost, terms, 1)
     if uncertainty > max(_UNCERTAIN * cost, negligible):
         raise ValueError(
             f"C and D have too few digits for a component whose cost is {cost * problem.unit:.2g} "
@@ -3131,7 +3197,7 @@ def _whiten(A: Array, factor: Any) -> tuple[Array, Array]:
 
 
 def _lengths(rows: Array) -> Array:
-    return np.sqrt(np.einsum("...i,...i", rows, rows))
+    return np.sqrt(np.vecdot(rows, rows))
 
 
 def _unit_rows(rows: Array) -> Array:
@@ -3171,7 +3237,7 @@ def _bordered(known: Any, rows: Array) -> Array:
     stack = np.empty((len(rows), size, size))
     for whole, part in zip(stack, known, strict=True):
         whole[:old, :old] = part
-    stack[:, old:], stack[:, :old, old:] = rows, rows[:, :, :old].swapaxes(1, 2)
+    stack[:, old:], stack[:, :old, old:] = rows, rows[:, :, :old].mT
     return stack
 
 

@@ -8,15 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import problems
 import yardstick
 from hecgd import ConvergenceWarning, hecgd_components
+from problems import checked_components as components
 from problems import kernel, pca, randn, sample, small_pca
-
-
-def components(C, *args, **fields):
-    result = problems.components(C, *args, **fields)
-    assert result.converged or fields.get("method") == "classic"
-    assert_allclose(result.W.T @ (C @ result.W), np.eye(len(result.costs)), rtol=0, atol=1e-9)
-    assert_array_equal(result.support, np.flatnonzero(result.W.any(axis=1)))
-    return result
 
 
 @pytest.mark.parametrize("N", [12, 300])
@@ -100,6 +93,27 @@ def test_progress_warnings_and_seeds(capsys):
     assert_array_equal(components(C, D, be, 3).W, result.W)
     with pytest.warns(ConvergenceWarning, match="component"):
         assert not hecgd_components(C, D, be, 2, Nit=1, Nit_inner=1, verbose=False).converged
+
+
+def test_one_component_that_stops_short_spoils_converged():
+    C, D = np.eye(41), scipy.linalg.block_diag(-100, -np.cov(randn(0, 40, 60)))
+    with pytest.warns(ConvergenceWarning) as caught:
+        found = problems.components(C, D, 0.01, 2, Nit=1, Nit_inner=1)
+    assert [str(warning.message)[:22] for warning in caught] == ["hecgd component 2 of 2"]
+    assert not found.converged
+
+
+@pytest.mark.parametrize("be", [0, 0.1])
+def test_with_no_rng_a_call_repeats_itself(be):
+    _, C, D, _ = small_pca()
+    first, second = (hecgd_components(C, D, be, 12, verbose=False).W for _ in range(2))
+    assert_array_equal(first, second)
+
+
+def test_each_eigenvector_takes_its_sign_from_its_own_start():
+    _, C, D, _ = small_pca()
+    W = components(C, D, 0, 12, rng=3).W
+    assert np.all(np.vecdot(randn(3, 12, 60), W.T @ C) > 0)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import minima
 import problems
 import yardstick
 from errsokm import errsokm
-from problems import assert_descends, matvec_only, randn, small_pca, solve, spd, violation
+from problems import assert_descends, kernel, matvec_only, randn, small_pca, solve, spd, violation
 
 methods = pytest.mark.parametrize("method", ["auto", "classic"])
 CASES = [case for case in minima.cases() if case.name.endswith("share 0.03")]
@@ -153,6 +153,19 @@ def test_a_copy_of_errsokm_ends_stationary_and_near_the_built_in_solver():
         scale = max(abs(built_in.elg[-1]), abs(case.eigenvalue))
         gaps.append((ours.elg[-1] - built_in.elg[-1]) / scale)
     assert np.median(gaps) <= 0.05
+
+
+@pytest.mark.parametrize("M", [3, 8])
+def test_a_copy_of_errsokm_converges_where_c_is_a_poor_guess_at_the_curvature(M):
+    """With C's block as the only metric, these crawl for thousands of steps."""
+    K = kernel(np.lib.stride_tricks.sliding_window_view(np.sin(0.7 * np.arange(209) ** 1.2), 10))
+    C, D = problems.sfa(K)
+    D = D + 1e-4 * K
+    values, W = scipy.linalg.eigh(D, C, subset_by_index=[0, M - 1])
+    cost, be = Counted(wrapped), 0.01 * values[0]
+    result = solve(randn(0, 200), C, D, be, W, errfun=cost, effort=0)
+    assert result.converged and cost.calls < 4000
+    assert yardstick.optimality(result.w, C, D, be, W) <= 1e-3
 
 
 @pytest.mark.parametrize("start", [np.ones(40), np.eye(40)[7]])

@@ -247,7 +247,10 @@ def test_a_linear_model_is_pca_in_any_units(count):
         PCA(count, svd_solver="full").fit(X),
     )
     back = [model.inverse_transform(model.transform(X)) / X.std(axis=0) for model in (ours, theirs)]
-    assert_allclose(*back, rtol=0, atol=1e-4)
+    # A kernel squares the condition number, and each value's error goes with its own size.
+    centred = X - X.mean(axis=0)
+    rounding = np.finfo(float).eps * np.linalg.cond(centred) ** 2
+    assert_allclose(*back, rtol=0, atol=rounding * np.abs(centred / X.std(axis=0)).max())
     assert_allclose(ours.explained_variance_ratio_, theirs.explained_variance_ratio_, atol=0.01)
 
 
@@ -404,6 +407,16 @@ def test_groups_reach_sfa_in_a_grid_search():
     direct = SparseKernelSFA(1, max_support=10, gamma=0.1)
     assert_allclose(search.best_estimator_.costs_, direct.fit(X, groups=groups).costs_)
     assert search.best_estimator_.costs_ < 0.9 * direct.fit(X).costs_
+
+
+def test_the_score_of_sfa_takes_no_difference_between_sequences():
+    X = np.r_[problems.toy_signal(200)[0], problems.toy_signal(200)[0] + [9, 0]]
+    groups = np.arange(400) // 200
+    model = SparseKernelSFA(1).fit(X, groups=groups)
+    feature = model.transform(X)[:, 0]
+    expected = np.mean(np.delete(np.diff(feature), 199) ** 2) / feature.var()
+    assert_allclose(model.score(X, groups=groups), -expected)
+    assert model.score(X) < -10 * expected
 
 
 def test_a_binary_target_gives_one_pair():

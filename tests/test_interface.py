@@ -95,6 +95,16 @@ def test_tol_tightens_auto_and_never_loosens_it():
     assert solve(w, C, D, 0, tol=[0, 0, 0]).converged
 
 
+@pytest.mark.parametrize("tol", [[1e-10, 1e-4, 0], [1e-4, 1e-10, 0]])
+def test_either_tolerance_tightens_auto(tol):
+    def quadratic(w, D, be):
+        return w @ D @ w, 2 * D @ w
+
+    w, C, D, _ = small_pca(100)
+    usual, tight = (solve(w, C, D, 0, errfun=quadratic, **f) for f in ({}, {"tol": tol}))
+    assert tight.optimality < 1e-10 < usual.optimality
+
+
 def test_three_thousand_classic_iterations_do_not_drift():
     (w, C, D, be), W = small_pca(100), randn(1, 100, 3)
     result = solve(w, C, D, be, W, method="classic", Nit=3000, tol=[0, 0, 0])

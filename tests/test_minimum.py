@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_digits
 
 import problems
-import sweep
+import random_problems
 import yardstick
 from hecgd import ConvergenceWarning
 from problems import assert_minimum, kernel, pca, pca_eigenvalue, randn, sample, solve, spd
@@ -246,10 +246,10 @@ def test_the_only_admissible_point_is_a_minimum():
 
 
 def test_classic_on_symmetric_problems():
-    assert sum(sweep.symmetric(seed)[2] == "admissible" for seed in range(400)) > 300
+    assert sum(random_problems.symmetric(seed)[2] == "admissible" for seed in range(400)) > 300
 
 
 @pytest.mark.parametrize("seed", range(90))
 def test_slice_of_the_sweep(seed):
-    family, method, ending = sweep.check(seed)
+    family, method, ending = random_problems.check(seed)
     assert ending == "converged" or method == "classic" or family == "kernel_sfa"

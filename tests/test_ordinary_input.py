@@ -9,6 +9,7 @@ import scipy.linalg
 import scipy.sparse
 import sparse
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse.csgraph import laplacian
 from scipy.sparse.linalg import LinearOperator, aslinearoperator
 from sklearn.datasets import load_wine
 
@@ -75,6 +76,15 @@ def test_a_true_zero_eigenvalue_is_returned(dtype):
     assert found.converged and abs(found.costs[0]) < 1e-6 * found.costs[1]
 
 
+@pytest.mark.parametrize("gamma", [1, 3, 10])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_weakly_linked_node_does_not_set_the_scale_of_a_laplacian(seed, gamma):
+    L = laplacian(ordinary.rbf(randn(seed, 200, 2), gamma).K)
+    found = components(np.eye(200), L, 0, 3)
+    assert found.converged
+    assert_allclose(found.costs, np.linalg.eigvalsh(L)[:3], rtol=0, atol=1e-10)
+
+
 @pytest.mark.parametrize("budget", [None, 25])
 def test_float32_gives_what_it_holds_and_names_the_remedy_for_the_rest(budget):
     X = load_wine().data.astype(np.float32)
@@ -95,6 +105,18 @@ def test_a_kernel_that_its_own_computation_made_indefinite(fields, dtype):
     assert np.linalg.eigvalsh(K.astype(float))[0] < -1e-4
     ours, theirs = (components(A, -A @ A.T, n_components=1, **fields) for A in (K, exact))
     assert ours.converged
+    assert_allclose(ours.costs, theirs.costs, rtol=0.01)
+
+
+@pytest.mark.parametrize("offset", [10, 25])
+@pytest.mark.parametrize("seed", [18, 21, 24, 26])
+def test_weights_do_not_run_away_into_the_noise_of_float32(seed, offset):
+    X = (randn(seed, 250, 3) + offset).astype(np.float32)
+    squares = (X * X).sum(axis=1)
+    K = np.exp((2 * X @ X.T - squares[:, None] - squares) / 4)
+    exact = ordinary.rbf(X.astype(float), 1 / 4).K
+    ours, theirs = (components(A, -A @ A.T, 0.05, 1) for A in (K, exact))
+    assert ours.converged and problems.violation(ours.W, (K + K.T.astype(float)) / 2) < 1e-9
     assert_allclose(ours.costs, theirs.costs, rtol=0.01)
 
 
@@ -290,11 +312,12 @@ def test_a_matvec_that_takes_only_flat_vectors(N):
     assert_allclose(components(np.eye(N), D, 0, 2).costs, [1, 2])
 
 
-@pytest.mark.parametrize("kind", ["COO", "GCXS"])
-def test_an_array_of_the_package_sparse(kind):
-    w, C, D, be = small_pca(20)
-    lazy = [getattr(sparse, kind).from_numpy(A) for A in (C, D)]
-    assert_allclose(solve(w, *lazy, be).w, solve(w, C, D, be).w, atol=1e-9)
+@pytest.mark.parametrize("kind", ["coo", "gcxs", "dok"])
+@pytest.mark.parametrize("fill_value", [0.0, 1.0])
+def test_an_array_of_the_package_sparse(kind, fill_value):
+    (w, C, D, be), W = small_pca(20), randn(1, 20, 2)
+    *given, given_W = (sparse.COO.from_numpy(A, fill_value).asformat(kind) for A in (w, C, D, W))
+    assert_allclose(solve(*given, be, given_W).w, solve(w, C, D, be, W).w, atol=1e-9)
 
 
 def test_an_operator_that_is_not_linear_is_refused():

@@ -259,3 +259,33 @@ def test_no_problem_stops_the_recording_of_others(octave, tmp_path, capsys):
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert rows["own_struct"].endswith(" ok") and "must hold w, C, D" in rows["own_lacking"]
     assert all("FAIL: the recording stopped" in rows[name] for name in ("own_odd", "own_damaged"))
+
+
+def test_a_cost_that_is_complex_outside_its_domain(octave, tmp_path):
+    """The start has a negative weight until W is taken out of it."""
+    (own := tmp_path / "own").mkdir()
+    (own / "mine.m").write_text(
+        "function [E, G] = mine(w, D, be)\nE = -D' * log(w); G = -D ./ w;\nend\n"
+    )
+    opt = {"errfun": "mine", "symmetry": False, "verbose": False}
+    problem = {"w": [3, -0.5, 1], "C": np.eye(3), "D": [1.0, 2, 3], "be": 0, "W": [1.0, -1, 0]}
+    scipy.io.savemat(own / "a.mat", problem | {"opt": opt}, oned_as="column")
+    octave(RECORD, code=REFERENCE, out=tmp_path, own=own)
+
+    def verdict(cost):
+        return str(judge(load_run(tmp_path / "own_a.mat", {"mine": cost})))
+
+    assert verdict(lambda w, D, be: (-D @ np.log(w), -D / w)) == "ok"
+    assert "another cost" in verdict(lambda w, D, be: (-D @ np.log(w), -1 / w))
+
+
+def test_folders_may_be_string_objects(octave, own, tmp_path):
+    """Octave has no string class. This one, like MATLAB's, is not a char array until converted."""
+    (tmp_path / "quoted.m").write_text(
+        "classdef quoted\nproperties\ntext\nend\nmethods\n"
+        "function s = quoted(text), s.text = text; end\n"
+        "function text = char(s), text = s.text; end\nend\nend\n"
+    )
+    code = "addpath(getenv('here'));" + re.sub(r"getenv\(.*?\)", r"quoted(\g<0>)", RECORD)
+    octave(code, here=tmp_path, code=REFERENCE, out=tmp_path / "out", own=own)
+    assert [load_run(path).failure for path in (tmp_path / "out").glob("*.mat")] == [""] * 5

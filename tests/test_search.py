@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import scipy.linalg
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import load_digits
 
@@ -55,6 +56,13 @@ def test_more_effort_ends_lower_and_none_is_a_single_checked_descent():
     none, usual, more = (np.mean(runs(effort=effort)[:, 0] / scales) for effort in (0, 1, 4))
     assert none > usual + 0.02 and usual > more + 0.002
     assert_minimum(solve(*small_pca(200), effort=0), *small_pca(200)[1:])
+
+
+def test_more_effort_lowers_the_price_of_a_non_zero():
+    """The cluster costs 0.5 less than the lone variable, and has 19 more non-zeros."""
+    D = scipy.linalg.block_diag(-11, np.full((20, 20), -1.525))
+    usual, more = (solve(np.ones(21), np.eye(21), D, 1, effort=effort) for effort in (1, 10))
+    assert_allclose([usual.elg[-1], more.elg[-1]], [-10, -10.5])
 
 
 def test_reduction_is_as_sparse_as_the_matlab_iteration_and_no_costlier():

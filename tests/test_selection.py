@@ -11,8 +11,9 @@ from sklearn.datasets import load_digits
 
 import problems
 import yardstick
+from hecgd import ConvergenceWarning
+from problems import checked_components as components
 from problems import kernel, matvec_only, pca, randn, sample, small_pca
-from test_components import components
 
 # ---- max_support
 
@@ -187,6 +188,13 @@ def test_no_loss_needs_no_more_points_than_the_rank():
     found = components(*pca(X @ X.T), 0, 2, max_loss=0)
     assert len(found.support) <= 6
     assert_allclose(found.costs, components(*pca(X @ X.T), 0, 2).costs, rtol=1e-8)
+
+
+def test_a_dense_solve_that_stops_short_is_returned_with_its_warning():
+    _, C, D, _ = small_pca(400)
+    with pytest.warns(ConvergenceWarning, match="Nit"):
+        found = problems.components(C, D, 0, 2, max_loss=0.2, Nit=1, Nit_inner=1)
+    assert not found.converged and len(found.support) == 400
 
 
 def test_a_loss_that_needs_too_many_points(monkeypatch):

@@ -14,7 +14,7 @@ from sklearn.base import clone
 from sklearn.exceptions import InconsistentVersionWarning
 
 import estimators
-from test_vendoring import ROOT, run, vendor
+from interpreters import ROOT, run, vendor
 
 DATA = Path(__file__).parent / "data"
 

@@ -28,8 +28,6 @@ time grows in proportion to the rows, and memory does not grow.
 Only `fit` needs hecgd and numba. Pickled models open in every later version of this file.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import KW_ONLY, dataclass
@@ -55,7 +53,7 @@ from threadpoolctl import threadpool_limits
 __version__ = "0.3.0"
 MODEL_FORMAT = 3  # Of a pickled model. `__setstate__` brings earlier ones up to it.
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 SAMPLE_ROWS = 3000  # Points are judged on so many rows, and ten for each point if that is more.
 UNUSUAL_ROWS = 400  # So many more, which are candidates too, are drawn by their
@@ -310,7 +308,7 @@ class Form(NamedTuple):
         return A
 
 
-Forms = tuple[Form, Form]  # C and D.
+type Forms = tuple[Form, Form]  # C and D.
 
 
 # ---- Sampling -----------------------------------------------------------------------------------
@@ -591,7 +589,7 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         is_thorough = on_rows or budget is None or len(order) <= ROW_POOL
         pool = [view.keep(rows(ROW_POOL if is_thorough else MOVING_POOL)) for view in views]
         if budget and not self.be:  # As with a linear kernel, a few points may lose nothing.
-            spans = list(map(partial(spanning_view, most=budget), pool, data))
+            spans = list(map(partial(spanning_view, most=budget), pool, data, strict=True))
             if all(spans) and sum(len(span.indices) for span in spans) <= budget:
                 return spans
         choose = partial(self._choose, sample=sample, forms=forms, max_support=budget)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path += [str(ROOT), str(ROOT / "tests"), str(ROOT / "docs" / "examples")]
+sys.path += [str(ROOT), str(ROOT / "tests" / "helpers"), str(ROOT / "docs" / "examples")]
 
 import numpy as np
 import threadpoolctl

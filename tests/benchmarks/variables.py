@@ -5,7 +5,6 @@ from functools import partial
 import numpy as np
 import scipy.linalg
 from abess.decomposition import SparsePCA
-from cca_zoo.sparse import SpanCCA
 
 import yardstick
 from measure import timed
@@ -41,18 +40,15 @@ def wide_cca(report):
     if report.data != "first":  # It has its own data.
         return
     report.heading("Planted variables in wide CCA, ten tries")
-    planted, found = np.r_[40:45, 570:575], {"hecgd_components": [], "SpanCCA": []}
+    planted, found = np.r_[40:45, 570:575], {"hecgd_components": []}
     for seed in range(10):
         X = randn(seed, 200, 1000)
         X[:, planted] += randn(seed + 10, 200, 1)
-        S, views = np.corrcoef(X.T), np.hsplit(X, 2)
+        S = np.corrcoef(X.T)
         C = scipy.linalg.block_diag(S[:500, :500], S[500:, 500:])
         seconds, correlation = timed(partial(ours, C, C - S, 10), 0.1)
         bar = -yardstick.refit(C, C - S, planted, 1) - 0.02
         found["hecgd_components"].append((seconds, correlation > bar))
-        seconds, model = timed(partial(SpanCCA(span=5, random_state=0).fit, views), 0.1)
-        u, v = model.transform(views)
-        found["SpanCCA"].append((seconds, abs(np.corrcoef(u.T, v.T)[0, 1]) > bar))
     for solver, runs in found.items():
         seconds, share = np.mean(runs, axis=0)
         print(f"  {solver:24} {seconds * 1e3:10.1f} ms  found {share:.0%}")

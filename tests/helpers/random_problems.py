@@ -1,18 +1,10 @@
-"""Random problems, many of them nasty, and ordinary data. Run them all: python tests/sweep.py"""
+"""Random problems, many of them nasty, with checks of what must always hold."""
 
-import sys
 import warnings
-from collections import Counter
-from pathlib import Path
-
-ROOT = Path(__file__).resolve().parents[1]
-sys.path += [str(ROOT), str(ROOT / "docs" / "examples")]
 
 import numpy as np
 import scipy.linalg
 
-import awkward_rows
-import ordinary
 import problems
 import yardstick
 from errsokm import errsokm
@@ -129,26 +121,3 @@ def symmetric(seed):
     points = problems.solve(w, C, D, be, W, errfun=cost, **fields).plg
     assert problems.violation(np.column_stack([points, *seen]), C, W[:, W.any(axis=0)]) < 1e-9
     return "symmetric", "classic", "admissible"
-
-
-def outcome(judge, seed):
-    """One failure must not hide the others."""
-    try:
-        return judge(seed)
-    except AssertionError as error:
-        return "FAILED", f"{judge.__module__}.{judge.__name__}({seed})", str(error)
-
-
-if __name__ == "__main__":
-    failed = False
-    for judge, count in (
-        (check, 1000),
-        (ordinary.check, 2400),
-        (symmetric, 3000),
-        (ordinary.raw_units, 300),
-        (awkward_rows.check, 150),
-    ):
-        for ending, times in sorted(Counter(outcome(judge, s) for s in range(count)).items()):
-            print(f"{times:4d}", *ending, flush=True)
-            failed |= ending[0] == "FAILED"
-    sys.exit(failed)

@@ -23,6 +23,16 @@ def components(*args, **fields):
     return hecgd_components(*args, **{"rng": 0, "verbose": False} | fields)
 
 
+def checked_components(C, *args, **fields):
+    result = components(C, *args, **fields)
+    assert result.converged or fields.get("method") == "classic"
+    np.testing.assert_allclose(
+        result.W.T @ (C @ result.W), np.eye(len(result.costs)), rtol=0, atol=1e-9
+    )
+    np.testing.assert_array_equal(result.support, np.flatnonzero(result.W.any(axis=1)))
+    return result
+
+
 def randn(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape)
 

@@ -1,25 +1,20 @@
-"""Problems with many local minima. To renew their best known merits: python tests/minima.py
+"""Problems with many local minima. scripts/best_known.py renews their best known merits.
 
 A merit is the cost, plus a tenth of be for each non-zero. Each one in data/best_known.json is the
 lowest of long searches in several orderings of the points, and of what the file held before. It is
 an upper bound, so a gap can be negative.
 """
 
-import json
-import sys
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-sys.path.append(str(Path(__file__).resolve().parents[1]))
-
 import numpy as np
 import scipy.linalg
 
-import hecgd
 from problems import cca, kernel, pca, randn, sample, sfa, solve
 
-STORED = Path(__file__).parent / "data" / "best_known.json"
+STORED = Path(__file__).parents[1] / "data" / "best_known.json"
 
 
 class Case(NamedTuple):
@@ -75,13 +70,3 @@ def gaps(known, runs):
     best = np.array([known[case.name] for case in cases()])
     merits = [merit(case, *result) for case, result in zip(cases(), runs, strict=True)]
     return (merits - best) / np.maximum(np.abs(best), [abs(case.eigenvalue) for case in cases()])
-
-
-if __name__ == "__main__":
-    known = json.loads(STORED.read_text()) if STORED.exists() else {}
-    hecgd._SEARCH_WORK *= 60  # A raised effort would also lower the price of a non-zero.
-    for case in cases():
-        orderings = (np.random.default_rng(seed).permutation(len(case.C)) for seed in range(3))
-        merits = [merit(case, *run(case, ordering)) for ordering in orderings]
-        known[case.name] = min(*merits, known.get(case.name, np.inf))
-    STORED.write_text(json.dumps(known, indent=0) + "\n")

@@ -169,7 +169,8 @@ _THREADED = 2_500_000  # Entries in a matrix before a second thread repays its s
 _HALF_TRIANGLE = 0.7  # This share of the rows holds half of a lower triangle.
 _BLAS_VECTORS = 8  # Past this many vectors, arithmetic costs more than reading both triangles.
 _DENSE_SUBMATRIX = 2048  # The largest submatrix that is made dense: 32 MB.
-_BLOCK_ENTRIES = 1 << 23  # The most that an operator is handed at once: 64 MB.
+_BLOCK_ENTRIES = 1 << 21  # The most that an operator is handed at once: 16 MB.
+_CACHED_ENTRIES = 1 << 16  # Stored rows are read so many at a time, which stay in the cache.
 _SMALL_OPERATOR = 512  # Up to this size, an operator's diagonal is computed from products.
 _NONLINEAR = 0.01  # No rounding takes an operator's products this far from being linear.
 _ASYMMETRY_MARGIN = 16  # An operator's asymmetry is rounding within this many of its errors.
@@ -228,6 +229,40 @@ class Matrix:
 
     def block(self, rows: Array, columns: Array) -> Array:
         raise NotImplementedError
+
+    def radii(self, rows: Array, weights: Array, count: int) -> Array:
+        """For each of those rows, sum its `count` largest weighted magnitudes off the diagonal.
+
+        The other rows get 0. The answer is kept, so every call must give the same weights.
+        """
+        key = len(rows), count
+        if key not in self._known_radii:
+            self._known_radii[key] = self._radii(rows, weights, count)
+        return self._known_radii[key]
+
+    @cached_property
+    def _known_radii(self) -> dict[tuple[int, int], Array]:
+        return {}
+
+    def _radii(self, rows: Array, weights: Array, count: int) -> Array:
+        radii = np.zeros(self.N)
+        diagonal = np.zeros(self.N)
+        for index in np.array_split(rows, 1 + len(rows) // self.rows_at_a_time):
+            block = self.rows(index)
+            own = np.arange(len(index)), index
+            diagonal[index] = block[own]
+            block[own] = 0
+            block *= weights
+            radii[index] = _sums_of_largest(
+                block.ravel(), np.arange(len(index) + 1) * self.N, count
+            )
+        if len(rows) == self.N:
+            self.exact_diagonal = diagonal  # It would cost an operator as many products again.
+        return radii
+
+    @property
+    def rows_at_a_time(self) -> int:
+        return 2 + _CACHED_ENTRIES // self.N
 
     def restrict(self, index: Array) -> Matrix:
         """Return the principal submatrix, made dense only if it is small."""
@@ -335,6 +370,12 @@ class Sparse(Matrix):
             return block
         return (block + self.A[columns][:, rows].toarray().T) / 2
 
+    def _radii(self, rows: Array, weights: Array, count: int) -> Array:
+        A = self.A if self.is_symmetric else (self.A + self.A.T) / 2
+        is_off_diagonal = A.indices != np.repeat(np.arange(self.N), np.diff(A.indptr))
+        entries = np.where(is_off_diagonal, A.data * weights[A.indices], 0)
+        return _sums_of_largest(entries, A.indptr.astype(np.intp), count)
+
     def restrict(self, index: Array) -> Matrix:
         return Sparse(self.A[index][:, index], self.name)
 
@@ -375,8 +416,8 @@ class Operator(Matrix):
     def exact_diagonal(self) -> Array:
         given = self.given_diagonal
         if given is None:
-            groups = np.array_split(np.arange(self.N), 1 + self.N // _SMALL_OPERATOR)
-            return np.concatenate([self.block(group, group).diagonal() for group in groups])
+            groups = np.array_split(np.arange(self.N), 1 + self.N // self.rows_at_a_time)
+            return np.concatenate([self.block(group, group).diagonal().copy() for group in groups])
         diagonal = as_vector(given() if callable(given) else given, f"{self.name}.diagonal")[0]
         if len(diagonal) != self.N:
             raise ValueError(f"{self.name}.diagonal must give {self.N} numbers")
@@ -401,13 +442,20 @@ class Operator(Matrix):
 
     def block(self, rows: Array, columns: Array) -> Array:
         block = np.empty((len(rows), len(columns)))
-        step = max(1, _BLOCK_ENTRIES // self.N)
+        step = self.rows_at_a_time
         for first in range(0, len(rows), step):
-            index = rows[first : first + step]
-            units = np.zeros((len(index), self.N))
-            units[np.arange(len(index)), index] = 1
-            block[first : first + step] = self.times(units)[:, columns]
+            block[first : first + step] = self.rows(rows[first : first + step])[:, columns]
         return block
+
+    def rows(self, index: Array | slice) -> Array:
+        index = np.arange(self.N)[index]
+        units = np.zeros((len(index), self.N))
+        units[np.arange(len(index)), index] = 1
+        return self.times(units)
+
+    @property
+    def rows_at_a_time(self) -> int:
+        return 2 + _BLOCK_ENTRIES // self.N
 
     def _apply(self, X: Array) -> Array:
         if len(X) > 1 and self.takes_blocks:
@@ -421,6 +469,12 @@ class Operator(Matrix):
             raise ValueError(f"{self.name} returned shape {Y.shape} for shape {X.shape}")
         require_finite(Y, self.name)
         return Y.reshape(X.shape)
+
+
+def _sums_of_largest(entries: Array, bounds: Array, count: int) -> Array:
+    sums = np.empty(len(bounds) - 1)
+    _sum_largest(entries, bounds, np.empty(count), sums)
+    return sums
 
 
 def _relative(part: Any, whole: Any, weights: Any) -> float:
@@ -492,6 +546,25 @@ def _gather(A: Array, rows: Array, columns: Array, symmetric: bool, block: Array
         for b in range(len(columns)):
             i, j = rows[a], columns[b]
             block[a, b] = A[i, j] if symmetric else (A[i, j] + A[j, i]) / 2
+
+
+@jit
+def _sum_largest(entries: Array, bounds: Array, largest: Array, sums: Array) -> None:
+    """Sum the largest magnitudes between each two bounds. `largest` holds them, ascending."""
+    for row in range(len(sums)):
+        for place in range(len(largest)):
+            largest[place] = 0.0
+        for entry in entries[bounds[row] : bounds[row + 1]]:
+            size = abs(entry)
+            if size > largest[0]:
+                place = 0
+                while place + 1 < len(largest) and largest[place + 1] < size:
+                    largest[place] = largest[place + 1]
+                    place += 1
+                largest[place] = size
+        sums[row] = 0.0
+        for size in largest:
+            sums[row] += size
 
 
 @jit

@@ -27,16 +27,17 @@ copy this file and errsokm.py into one folder. Each section uses only the sectio
  1. Public interface
  2. "classic": the usage page's conjugate gradients
  3. Several components
- 4. Choosing points: subset selection
- 5. A user's cost: limited-memory BFGS
- 6. be > 0: the search among local minima
- 7. be > 0: the active-set Newton descent
- 8. be = 0: Davidson's method
- 9. The check and the record of a run
-10. The admissible set
-11. The scaled problem and its precision
-12. Linear algebra
-13. Options and input
+ 4. Choosing points: the search among supports
+ 5. Choosing points: the moves
+ 6. A user's cost: limited-memory BFGS
+ 7. be > 0: the search among local minima
+ 8. be > 0: the active-set Newton descent
+ 9. be = 0: Davidson's method
+10. The check and the record of a run
+11. The admissible set
+12. The scaled problem and its precision
+13. Linear algebra
+14. Options and input
 
 Please cite R. Vollgraf and K. Obermayer, "Sparse optimization for second order kernel methods",
 IJCNN 2006, pages 145 to 152. This is an independent implementation, with none of their code.
@@ -483,11 +484,34 @@ class _Deflation:
         return logs
 
     def on_few_points(
-        self, ellipsoid: _Ellipsoid, starts: Array, most: int, name: str, target: float = -math.inf
+        self, ellipsoid: _Ellipsoid, starts: Array, most: int, name: str
     ) -> list[_Log]:
         """Solve on up to `most` shared points, a limit that the caller knows by `name`."""
+        selection = _Selection(ellipsoid, len(starts), most, self.options.effort)
+        return self._on_support(ellipsoid, starts, selection.best(most), most, name)
+
+    def within_a_loss(self, ellipsoid: _Ellipsoid, starts: Array, loss: float) -> list[_Log]:
+        problem = ellipsoid.problem
+        dense = self.freely(ellipsoid, starts)
+        if not all(log.stop in _CONVERGED for log in dense):  # There is no cost to measure against.
+            return dense
+        total = sum(log.costs[-1] for log in dense)
+        target = total + max(loss, _EIGENVECTOR) * abs(total)
+        most = min(problem.N, _MAX_BUDGET)
+        eigenvectors = np.array([log.points[-1] for log in dense]) / problem.scale
+        selection = _Selection(ellipsoid, len(starts), most, self.options.effort, eigenvectors)
+        support = selection.fewest(most, target / problem.unit)
+        logs = self._on_support(ellipsoid, starts, support, most, "max_support")
+        if sum(log.costs[-1] for log in logs) <= target:
+            return logs
+        if len(support) == _MAX_BUDGET:
+            raise ValueError(f"max_loss ({loss:g}) needs over {_MAX_BUDGET} points: raise it")
+        return dense  # Only points that are dependent, but for rounding, could gain the rest.
+
+    def _on_support(
+        self, ellipsoid: _Ellipsoid, starts: Array, support: Array, most: int, name: str
+    ) -> list[_Log]:
         problem, count, M = ellipsoid.problem, len(starts), len(ellipsoid.normals)
-        support = _choose_support(ellipsoid, count, most, self.options.effort, target)
         smaller, _ = ellipsoid.restrict(support)
         if len(support) < count + len(smaller.normals):
             if len(support) < most:
@@ -501,325 +525,321 @@ class _Deflation:
             log.points = [_embed(log.points[-1], support, problem.N)]
         return logs
 
-    def within_a_loss(self, ellipsoid: _Ellipsoid, starts: Array, loss: float) -> list[_Log]:
-        dense, most = self.freely(ellipsoid, starts), min(ellipsoid.problem.N, _MAX_BUDGET)
-        if not all(log.stop in _CONVERGED for log in dense):  # There is no cost to measure against.
-            return dense
-        total = sum(log.costs[-1] for log in dense)
-        target = total + max(loss, _EIGENVECTOR) * abs(total)
-        logs = self.on_few_points(ellipsoid, starts, most, "max_support", target)
-        if sum(log.costs[-1] for log in logs) <= target:
-            return logs
-        if np.count_nonzero(logs[0].points[-1]) == _MAX_BUDGET:
-            raise ValueError(f"max_loss ({loss:g}) needs over {_MAX_BUDGET} points: raise it")
-        return dense  # Only points that are dependent, but for rounding, could gain the rest.
 
-
-# ---- 4. Choosing points: subset selection -------------------------------------------------------
+# ---- 4. Choosing points: the search among supports ----------------------------------------------
 #
-# Chooses points on which the sum of the lowest eigenvalues is low. Small problems are enumerated.
-# Others get an iterated local search. Forward selection grows a support from a start that the
-# truncated power method finds (Yuan and Zhang, 2013). Each "swing" then exchanges several points,
-# by forward selection and backward elimination, and single swaps follow. W is held by a quadratic
-# penalty while moves are proposed, and exactly when they are judged.
-#
-# One eigendecomposition serves a batch of moves. In the support's eigenvectors, a candidate borders
-# a diagonal matrix, and that arrowhead matrix gives its gain. Each pick then updates the others'
-# gains as in orthogonal least squares, by a step of a pivoted Cholesky factorisation.
+# Chooses a support on which the sum of the lowest eigenvalues, its total, is low. Small problems
+# are enumerated. Others get a local search from many starts, because the best support is often far
+# from where forward selection leads. Each start has a surplus of points, which backward elimination
+# removes. The best supports then take turns to swing: they take in the best outsiders, or each
+# other's points, and are cut down again. A large problem is searched on a set of candidates, which
+# is revised by the gains of all the points.
 
-_ENUMERATED = 1.2e5  # Entries in all the supports, that take about as long as a local search.
-_SWINGS = 100  # Times the components for each point, as larger supports differ less,
-_MOST_SWINGS = 8  # and at most so many for each unit of effort.
-_SWAPPED = 5  # Up to this batch, single swaps follow each swing.
-_DEEPEST = 40  # A swing adds up to four batches, which SFA needs, or this many points.
-_CANDIDATES = 8  # A batch has this many outsiders to pick from for each place, and at least one
-# place for so many members, which keeps the time near k^2 N.
-_POWER_STEPS = 6  # Of the truncated power method. Fewer miss some covariances' best cluster.
-_SEED_ENTRIES = 2**16  # Entries of C and D that are read at a time, to rank the first points.
-_PROMISING = 0.15  # A first point gets a support of its own if it promises to come this close.
+_ENUMERATED = 1.5e5  # Entries in all the supports, that take about as long as a local search.
+_SUPPORT_OVERHEAD = 30  # What each support costs beside its entries, counted in entries.
+_CANDIDATES = 2048  # With half as many, kernel PCA keeps a little less variance.
+_CANDIDATES_PER_POINT = 3  # A large support needs more of them, to have a choice.
+_PEAK_CANDIDATES = 256  # Of them, so many lead each ranking of the points.
+_LEAST_GAIN = 5e-4  # A revision, or a last support's turn, is repeated if it gains this share.
+
+_START_WORK = 7e4  # Starts, times their points, times the candidates. Kernel SFA needs this many.
+_FEWEST_STARTS = 3  # Forward selection, the truncated power method, and the eigenvectors' peaks.
+_MOST_STARTS = 28  # More seldom find another minimum, even where they are cheap.
+_CLUSTER_SHARE = 0.3  # Of the starts, these are from the truncated power method. Most are random.
+_SEED_ENTRIES = 2**14  # Its runs times the points. More cost more than the search that follows.
+_FEWEST_SEEDS = 4  # In case noise leads the ranking.
+_POWER_STEPS = 4  # Fewer miss some covariances' best cluster.
+_MOST_SURPLUS = 40  # A start has twice its points, or this many more. Large supports differ little.
+_SWUNG_SHARE = 0.75  # Of the starts, the best go on to swing.
+_PROGRESS = 0.005  # After a turn that lowers the best total by a smaller share,
+_SURVIVORS = 0.4  # only this share of the supports goes on. So the time goes where it gains.
+_MOST_TURNS = 12  # Kernel SFA seldom gains for longer.
+_DEEPEST_SWING = 4  # In batches. Shallow swings fall straight back.
 _SHRINKAGE = 0.96  # A support that meets `max_loss` is next tried at this share of its size.
+
+_NEIGHBOURS = 20  # A point's promise counts at most so many. More would only add noise.
+_SCANS_PER_CLUSTER = 8  # An operator's scan meets a cluster this often, and misses 1 in 3,000.
+_MAX_SCAN = 10**10  # Entries of an operator, which take minutes: all those of 100,000 rows.
+
+
+class _Choice(NamedTuple):
+    points: Array
+    total: float
+
+
+class _Selection:
+    """The search for `count` components' support, of up to `budget` points.
+
+    The rows of `eigenvectors` are the dense answer, if that is known.
+    """
+
+    def __init__(
+        self,
+        ellipsoid: _Ellipsoid,
+        count: int,
+        budget: int,
+        effort: float,
+        eigenvectors: Array | None = None,
+    ) -> None:
+        self.problem = problem = ellipsoid.problem
+        self.count = count
+        self.effort = effort
+        self.rng = np.random.default_rng(0)
+        radii = _gershgorin_radii(problem, budget / count, effort)
+        self.pencil = _PenalisedPencil(ellipsoid, budget)
+        self.promise = radii - self.pencil.single_costs
+        if eigenvectors is None and effort:
+            _, (eigenvectors, _, _) = _Subspace(ellipsoid, count).sketch()
+        self.heights = np.zeros(problem.N)
+        if eigenvectors is not None:
+            self.heights = _lengths(eigenvectors.T) * np.sqrt(self.pencil.c)
+        self.selector = _Selector(self.pencil, self._first_candidates(budget), count)
+
+    def best(self, size: int) -> Array:
+        """Return the best support that is found, of up to `size` points."""
+        return self._widely(size).points
+
+    def fewest(self, most: int, target: float) -> Array:
+        """Return the smallest support that is found to meet the target, or else the largest."""
+        size = min(self.count + len(self.pencil.normals), most)
+        choice = self._narrowly(size, np.empty(0, np.intp), target)
+        while choice.total > target and size < most:
+            size = min(2 * size, most)
+            choice = self._narrowly(size, choice.points, target)
+        fewest = choice
+        while choice.total <= target:
+            fewest = choice
+            size = int(_SHRINKAGE * len(fewest.points))
+            if size < self.count:
+                break
+            choice = self._narrowly(size, fewest.points, target)
+            if choice.total > target:
+                choice = self._widely(size, target)
+        return fewest.points
+
+    def _widely(self, size: int, target: float = -math.inf) -> _Choice:
+        """Search from every kind of start."""
+        N = self.problem.N
+        if math.comb(N, size) < self.effort * _ENUMERATED / (size**2 + _SUPPORT_OVERHEAD):
+            best = _Selector(self.pencil, np.arange(N), self.count).best_of_all(size)
+            return _Choice(*best)
+        return self._search(self._starts(size), size, target)
+
+    def _narrowly(self, size: int, known: Array, target: float) -> _Choice:
+        """Search from some known points, and from the eigenvectors' peaks if those are too few."""
+        starts = [self._recruited(known)]
+        if len(known) < size:
+            starts.append(self._peaks(size))
+        return self._search(_stacked(starts), size, target)
+
+    def _search(self, starts: Array, size: int, target: float) -> _Choice:
+        """Search among the candidates, and revise them while that gains."""
+        N = self.problem.N
+        best = self._among_candidates(starts, size, target)
+        while len(self.selector.candidates) < N and best.total > target and self.effort:
+            everyone = _Selector(self.pencil, np.arange(N), self.count, len(best.points))
+            self._recruited(_largest(everyone.gains(best.points), _PEAK_CANDIDATES + size))
+            record = best.total
+            best = self._among_candidates(self._recruited(best.points[None]), size, target)
+            if not best.total < record - _LEAST_GAIN * abs(record):
+                break
+        return best
+
+    def _among_candidates(self, starts: Array, size: int, target: float) -> _Choice:
+        ranking = self.selector.resized(starts, size).in_order()
+        patience = math.sqrt(max(self.effort, 1))
+        going_on = max(int(_SWUNG_SHARE * len(ranking.totals)), 1)
+        for turn in range(math.ceil(_MOST_TURNS * math.sqrt(self.effort))):
+            record = ranking.totals[0]
+            if record <= target or not going_on:
+                break
+            ranking = _Ranking(ranking.supports[:going_on], ranking.totals[:going_on])
+            ranking = ranking.best_with(self._swung(ranking.supports, turn)).in_order()
+            gain = (record - ranking.totals[0]) / abs(record)
+            if not gain > _PROGRESS:
+                going_on = int(len(ranking.totals) * _SURVIVORS ** (1 / patience))
+            if gain > _LEAST_GAIN:
+                going_on = max(going_on, 1)
+        best = ranking.supports[0]
+        return _Choice(self.selector.candidates[best[best != _VACANT]], ranking.totals[0])
+
+    def _swung(self, supports: Array, turn: int) -> _Ranking:
+        """Add points to each support, and then eliminate as many."""
+        selector = self.selector
+        size = supports.shape[1]
+        if turn % 2 and len(supports) > 1:
+            # Every other support joins the best one. The rest join the one next in rank.
+            partners = np.roll(supports, 1, axis=0)
+            partners[1::2] = supports[0]
+            partners[0] = supports[1]
+            enlarged = selector.solved(np.hstack([supports, partners]))
+        else:
+            deepest = min(_DEEPEST_SWING * selector.batch(size), size, _MOST_SURPLUS)
+            depth = math.ceil(deepest * (1 - turn * _GOLDEN % 1))
+            enlarged = selector.grown(selector.solved(supports), size + depth)
+        return selector.polished(selector.shrunk(enlarged, size), size)
+
+    def _starts(self, size: int) -> Array:
+        """Return supports with a surplus of points, in the numbering of the candidates."""
+        N = len(self.selector.candidates)
+        usual = min(max(_START_WORK / (size * (N + size**2 / 8)), _FEWEST_STARTS), _MOST_STARTS)
+        number = round(usual * self.effort**0.75)  # The turns grow with the effort too.
+        surplus = self._with_surplus(size)
+        starts = []
+        if self.effort:
+            clusters = self._clusters(size)[: math.ceil(_CLUSTER_SHARE * number)]
+            starts = [*self._recruited(clusters), self._peaks(size)]
+
+        selector = self.selector
+        cheapest = self.pencil.single_costs[selector.candidates].argmin()
+        single = selector.solved(np.array([[cheapest]]))
+        starts.extend(selector.grown(single, size).points)
+        while len(starts) < number:
+            starts.append(self.rng.choice(N, surplus, replace=False))
+        return _stacked(starts)
+
+    def _clusters(self, size: int) -> Array:
+        """Run the truncated power method from the most promising points, taking C for diagonal.
+
+        Return the points where each distinct run ends, with a surplus, the best run first.
+        """
+        problem, c = self.problem, self.pencil.c
+        n_seeds = max(int(_SEED_ENTRIES * math.sqrt(self.effort) / problem.N), _FEWEST_SEEDS)
+        is_live = self.pencil.single_costs < math.inf
+        Y = _unit(_largest(self.promise, n_seeds), problem.N)
+        for _ in range(_POWER_STEPS):
+            DY = problem.D.times(Y * problem.scale) * (problem.scale / problem.unit)
+            costs = np.vecdot(Y, DY) / (Y**2 @ c)
+            shifts = np.maximum(np.abs(costs), 1)[:, None]
+            stepped = _project(Y + (costs[:, None] * Y - DY / c) / shifts, self.pencil.normals)
+            heights = np.where(is_live, np.abs(stepped) * np.sqrt(c), 0)
+            least = np.partition(heights, -size)[:, -size, None]
+            Y = _unit_rows(np.where(heights >= np.maximum(least, _TINY), stepped, 0))
+        _, distinct = np.unique(costs.astype(np.float32), return_index=True)
+        return np.argsort(-heights[distinct], stable=True)[:, : self._with_surplus(size)]
+
+    def _recruited(self, points: Array) -> Array:
+        """Make candidates of the points, and return their numbers as such."""
+        candidates = np.union1d(self.selector.candidates, points)
+        if len(candidates) > len(self.selector.candidates):
+            self.selector = _Selector(self.pencil, candidates, self.count)
+        return np.searchsorted(candidates, points)
+
+    def _peaks(self, size: int) -> Array:
+        """Return the start where the eigenvectors are largest, the highest point first."""
+        return np.argsort(-self.heights[self.selector.candidates])[: self._with_surplus(size)]
+
+    def _with_surplus(self, size: int) -> int:
+        return min(2 * size, size + _MOST_SURPLUS, len(self.selector.candidates))
+
+    def _first_candidates(self, budget: int) -> Array:
+        """Return the leaders of several rankings, and more points from all over."""
+        problem = self.problem
+        room = max(_CANDIDATES, _CANDIDATES_PER_POINT * budget)
+        if room >= problem.N:
+            return np.arange(problem.N)
+        rankings = self.promise, -self.pencil.single_costs
+        leaders = [_largest(ranking, _PEAK_CANDIDATES) for ranking in rankings]
+        leaders.append(_largest(self.heights, _PEAK_CANDIDATES + budget))
+        leaders = np.unique(np.concatenate(leaders))
+        return np.union1d(leaders, _spread(room - len(leaders), problem.N))
+
+
+def _gershgorin_radii(problem: _Problem, cluster: float, effort: float) -> Array:
+    """Return how far a cluster of that size could lower each point's own cost, were C diagonal.
+
+    In wide data the eigenvectors are noise, and only these entries of D show the signal.
+    """
+    C, D, N = problem.C, problem.D, problem.N
+    for A in (C, D):
+        if not A.knows_diagonal and N * N > _MAX_SCAN:
+            raise ValueError(
+                f"{A.name} is an operator with {N:,} rows, and points can be chosen among at most "
+                f"{math.isqrt(_MAX_SCAN):,} without its diagonal: give it a `diagonal`"
+            )
+    if not effort:
+        return np.zeros(N)
+    rows = np.arange(N)
+    if isinstance(D, base.Operator) and D.knows_diagonal:  # Each row costs a product.
+        needed = _SCANS_PER_CLUSTER * max(effort, 1) * N / cluster
+        rows = _spread(int(min(needed, _MAX_SCAN / N)), N)
+    c = C.exact_diagonal
+    weights = np.where(c * problem.scale**2 > problem.precision.entries, c**-0.5, 0)
+    neighbours = max(min(math.ceil(cluster), _NEIGHBOURS) - 1, 1)
+    return D.radii(rows, weights, neighbours) * weights / problem.unit
+
+
+def _stacked(supports: list[Array]) -> Array:
+    stack = np.full((len(supports), max(map(len, supports))), _VACANT)
+    for row, points in zip(stack, supports, strict=True):
+        row[: len(points)] = points
+    return stack
+
+
+# ---- 5. Choosing points: the moves --------------------------------------------------------------
+#
+# Forward selection, backward elimination and single swaps. Many supports move together, as one
+# stack of small matrices, so every array here has a first axis for the supports. W is held by a
+# quadratic penalty while moves are proposed, and exactly when they are judged.
+#
+# One eigendecomposition serves a batch of moves. In the support's eigenvectors, an outsider borders
+# a diagonal matrix, and that arrowhead matrix gives its gain. Each pick then updates the others'
+# gains as in orthogonal least squares. docs/algorithms.md has the formulas, with the same symbols.
+
+_VACANT = -1  # Stands for no point, so that supports of any size fit in one stack.
+_INFEASIBLE = 1e100  # The cost of a component that a support has no room for.
+_STACK_ENTRIES = 2**20  # Supports are enumerated in stacks of this size: 8 MB.
 _STIFFNESS = 1000.0  # Of the penalty that holds W, beside the cost.
 _INDEPENDENT = 1e-9  # A new point's squared distance from the support, against a typical one.
 _SELECTION_MARGIN = 30.0  # Of equally good supports, it picks one whose noise is this much less.
-_ALL_DIAGONALS = 4096  # An operator with no diagonal is asked for this many columns at most.
+_TIED = 1e-12  # Added to a gap between eigenvalues, so that ties leave its inverse finite.
+_LEAST_BATCH_SHARE = 1 / 8  # Of a support, which keeps the time near N times its size squared.
+_POOL_PER_PICK = 8  # A batch is picked from so many of the best outsiders for each place.
+_LEAST_STIFFNESS = 1e-3  # The share of an outsider's own curvature that the others must leave it.
+_EXHAUSTED = 1e-6  # A pivot that has fallen to this share of its diagonal entry is not picked.
+_SWAPS = 8  # After each swing. Kernel SFA gains most from them.
+_SWAP_PAIRS = 2**12  # Pairs of a member and a good outsider that they try, in the whole stack.
+_SWAP_BATCH = 5  # No swaps are tried past this batch, where a single point matters little.
 
 
-def _choose_support(
-    ellipsoid: _Ellipsoid, count: int, budget: Any, effort: float, target: float = -math.inf
-) -> Array:
-    """Return up to `budget` points for `count` components, or the fewest that meet a `target`."""
-    problem = ellipsoid.problem
-    if problem.N > _ALL_DIAGONALS and not (problem.C.knows_diagonal and problem.D.knows_diagonal):
-        features = _Subspace(ellipsoid, count).sketch()[1][1]
-        index = _shortlist(problem, features, _MAX_BUDGET + budget)
-        return index[_choose_support(ellipsoid.restrict(index)[0], count, budget, effort, target)]
-    selector, fewest = _Selector(ellipsoid, count, budget, effort, target / problem.unit), None
-    best = selector.improved(selector.fresh(budget))
-    while selector.suffices(best):
-        fewest, size = best, int(len(best.points) * _SHRINKAGE)
-        if size < count:
-            break
-        best = selector.improved(selector.shrunk(best, size))
-    return np.sort((fewest or best).points)
+class _PenalisedPencil:
+    """What the moves know of all the points: C and D with ridges, and W as a penalty on D."""
 
+    def __init__(self, ellipsoid: _Ellipsoid, budget: int) -> None:
+        problem = ellipsoid.problem
+        precision = problem.precision.of_part(budget)
+        self.problem = replace(problem, precision=precision)
+        self.normals = ellipsoid.normals
+        self.penalty = _penalty_rows(ellipsoid)
+        c = problem.C.exact_diagonal * problem.scale**2
+        d = problem.D.exact_diagonal * problem.scale**2 / problem.unit
 
-class _Support(NamedTuple):
-    """Some points, and the spectrum on them with W held by the penalty."""
-
-    points: Array
-    rows: Array  # Their rows of C and D.
-    whiten: Array  # Its rows are orthonormal in C.
-    values: Array
-    vectors: Array  # These columns combine those rows into eigenvectors.
-
-
-class _Outsiders(NamedTuple):
-    """Candidates, each less its C-projection on the support, against the support's eigenvectors."""
-
-    points: Array
-    gains: Array
-    overlaps: Array  # The projection, in those eigenvectors.
-    distances: Array  # What is left has these squares in C,
-    borders: Array  # these products in D with the eigenvectors,
-    tips: Array  # and these squares in D.
-
-
-class _Selector:
-    """Grows and shrinks supports. It sees C and D with ridges at the level of their noise."""
-
-    def __init__(
-        self, ellipsoid: _Ellipsoid, count: int, budget: int, effort: float, target: float
-    ) -> None:
-        problem, precision = ellipsoid.problem, ellipsoid.problem.precision.of_part(budget)
-        self.problem, self.normals = replace(problem, precision=precision), ellipsoid.normals
-        self.count, self.effort, self.target = count, effort, target
-        self.penalty, self.replaced = _penalty_rows(ellipsoid), 0
-        c, d = np.array([problem.C.exact_diagonal, problem.D.exact_diagonal]) * problem.scale**2
-        d, on_C = d / problem.unit, precision.entries * precision.size_C
+        self.ridge_C = precision.entries * precision.size_C
+        self.noise = _NOISE_MARGIN * self.ridge_C
         # Where the cost is negative, noise in C could pass for a gain. Make it a clear loss.
-        gain = -np.min(d / c, initial=0, where=c > on_C)
-        margin = gain * min(_SELECTION_MARGIN * on_C, _COARSEST)
-        on_D = precision.entries * precision.size_D + margin
-        self.ridges, self.noise = np.array([[on_C], [on_D]]), _NOISE_MARGIN * on_C
-        self.diagonals = c, d = np.array([c, d + (self.penalty**2).sum(axis=0)]) + self.ridges
-        # Distances from one point show how far apart the points are, whatever their offset.
-        distances = c - self._rows(c.argmax(keepdims=True))[0, 0] ** 2 / c.max()
-        self.floors = self.noise + _INDEPENDENT * c * (distances / c).max()
-        self.alone = np.where(c > self.noise, d / c, math.inf)  # Each point's cost on its own.
-        ties = np.isclose(self.alone, self.alone.min(), _INDEPENDENT, self.noise)
-        self.singles_tie, is_one = ties.sum() > 1, count == 1 and target == -math.inf
-        self.starts = self._starts(budget if is_one else 1 + self.singles_tie)
+        gain = -np.min(d / c, initial=0, where=c > self.ridge_C)
+        margin = gain * min(_SELECTION_MARGIN * self.ridge_C, _COARSEST)
+        self.ridge_D = precision.entries * precision.size_D + margin
 
-    def suffices(self, support: _Support) -> bool:
-        return self.target > -math.inf and self.rank(support) <= (-self.count, self.target)
+        self.c = np.maximum(c, 0) + self.ridge_C
+        self.d = d + (self.penalty**2).sum(axis=0) + self.ridge_D
+        self.single_costs = np.where(self.c > self.noise, self.d / self.c, math.inf)
+        ties = np.isclose(self.single_costs, self.single_costs.min(), _INDEPENDENT, self.noise)
+        self.singles_tie = np.count_nonzero(ties) > 1  # As in CCA.
+        self.floors = self.noise + _INDEPENDENT * self.c * self._spread()
 
-    def fresh(self, size: int) -> _Support:
-        """Grow a support from the next start, and forget the starts that lead to the same one."""
-        support = self.grown(self.support(self.starts[0][1][:size]), size)
-        self.starts = [start for start in self.starts[1:] if start[1][0] not in support.points]
-        return support
-
-    def improved(self, best: _Support) -> _Support:
-        """Return as many points, with a lower sum. It stops at the target."""
-        size, N = len(best.points), self.problem.N
-        if self.effort and math.comb(N, size) * (size**2 + N) <= _ENUMERATED:
-            return min(best, self._best_of_all(size), key=self.rank)
-        swings = min(_SWINGS * self.count / size, _MOST_SWINGS)
-        for turn in range(math.ceil(self.effort * swings)):
-            if self.suffices(best):
-                break
-            if turn % 2 and self._next_start_promises(best):
-                rival = self.fresh(size)
-            else:
-                rival = self._swing(best, turn)
-            while (new := self._swapped(rival)) is not rival and self.rank(new) < self.rank(rival):
-                rival = new
-            if set(rival.points) != set(best.points):  # Or rounding would choose their order.
-                best = min(best, rival, key=self.rank)
-        return best
-
-    def _next_start_promises(self, best: _Support) -> bool:
-        total = self.rank(best)[1]
-        return bool(self.starts and self.starts[0][0] < total + _PROMISING * abs(total))
-
-    def _swing(self, support: _Support, turn: int) -> _Support:
-        """Add some points and eliminate as many, or replace the next few in order."""
-        size = len(support.points)
-        depth = math.ceil(min(4 * self._batch(size), size, _DEEPEST) * (1 - turn * _GOLDEN % 1))
-        if turn % 2 == 0 and size > _CANDIDATES * self.count:
-            return self.shrunk(self.grown(support, size + depth), size)
-        kept = np.roll(np.arange(size), -self.replaced)[min(depth, size - 1) :]
-        self.replaced += depth
-        return self.grown(self.support(support.points[kept], support.rows[:, kept]), size)
-
-    def _swapped(self, support: _Support) -> _Support:
-        """Make the best swap of one point for another, to second order, if single points matter."""
-        count, values, size = self.count, support.values, len(support.points)
-        if size <= count or self._batch(size) > _SWAPPED:
-            return support
-        outsiders = self._outsiders(support, _SEED_ENTRIES // _CANDIDATES // size)
-        if not len(outsiders.points):
-            return support
-        # For component c, member i and outsider j: y is i's weight and r is j's slope. h, u and g
-        # are j's curvature, its pull on i, and i's inverse curvature, with the others adjusted.
-        _, _, overlaps, distances, borders, tips = outsiders
-        V, wanted, rest = support.whiten.T @ support.vectors, borders[:count], borders[count:]
-        inverse = 1 / (values[count:] - values[:count, None] + _DEPENDENT)
-        h = (tips - values[:count, None] * distances - inverse @ rest**2)[:, None]
-        u = V @ overlaps + V[:, count:] * inverse[:, None] @ rest
-        g, y, r = (inverse @ V[:, count:].T ** 2)[..., None], V.T[:count, :, None], wanted[:, None]
-        changes = ((y * y * h + 2 * y * u * r - r * r * g) / np.abs(g * h + u * u)).sum(axis=0)
-        old, new = np.unravel_index(np.fmin(changes, math.inf).argmin(), changes.shape)
-        points, rows = support.points.copy(), support.rows.copy()
-        points[old], rows[:, old] = outsiders.points[new], self._rows(outsiders.points[[new]])[:, 0]
-        return self.support(points, rows)
-
-    def rank(self, support: _Support) -> tuple[int, float]:
-        """Return minus the components that fit, and their sum, with W held exactly."""
-        values = support.values
-        if len(self.normals):
-            axes = support.vectors.T @ support.whiten
-            held = _orthonormal(self.normals[:, support.points]) @ axes.T
-            Z = _complement(_orthonormal(_unit_rows(held), floor=0))
-            values = np.linalg.eigvalsh(Z * values @ Z.T)
-        return -min(len(values), self.count), values[: self.count].sum()
-
-    def support(self, points: Array, rows: Array | None = None) -> _Support:
-        rows = self._rows(points) if rows is None else rows
-        C, D = rows[:, :, points]
-        if (factor := _cholesky(C)) is None:
-            raise _coarser(self.problem, np.linalg.eigvalsh(C)[0] - self.ridges[0, 0], len(C))
-        whitened, whiten = _whiten(D, factor)
-        return _Support(points, rows, whiten, *np.linalg.eigh(whitened))
-
-    def grown(self, support: _Support, size: int) -> _Support:
-        """Add the best points, up to `size` or the target, while any is independent."""
-        while (room := size - len(support.points)) > 0 and not self.suffices(support):
-            new = self._next_batch(support, min(self._batch(len(support.points)), room))
-            if not len(new):
-                break
-            rows = np.hstack([support.rows, self._rows(new)])
-            support = self.support(np.append(support.points, new), rows)
-        return support
-
-    def shrunk(self, support: _Support, size: int) -> _Support:
-        """Drop the points whose loss is least, to second order."""
-        while (excess := len(support.points) - size) > 0:
-            wanted, rest = np.hsplit(support.whiten.T @ support.vectors, [self.count])
-            gaps = support.values[self.count :, None] - support.values[: self.count] + _DEPENDENT
-            multipliers = wanted / (rest**2 @ (1 / gaps) + _TINY)
-            turns = (multipliers**2 * (rest**2 @ gaps**-2)).sum(axis=1)  # Squared, as tangents.
-            losses = (multipliers * wanted).sum(axis=1) / (1 + turns)
-            inverse, batch = rest / gaps.mean(axis=1) @ rest.T, self._batch(len(losses))
-            dropped = _pivots(inverse, wanted.T, -losses, min(batch, excess))
-            kept = np.delete(np.arange(len(losses)), dropped)
-            support = self.support(support.points[kept], support.rows[:, kept])
-        return support
-
-    def _batch(self, size: int) -> int:
-        """How many points move at a time. Several eigenvectors share one Hessian, less exactly."""
-        return max(size // min(2 * self.count, _CANDIDATES), 1)
-
-    def _counted(self, size: int) -> int:
-        """Where single points tie, so do traces, and rounding would choose. So count half."""
-        return min(self.count, (size + 1) // 2) if self.singles_tie else self.count
-
-    def _outsiders(self, support: _Support, most: int) -> _Outsiders:
-        """Return the `most` points that would gain most, of those clear of the support."""
-        values, count = support.values, self._counted(len(support.points))
-        # Whiten first. Eigenvectors mix C's long and short axes, and would drown small distances.
-        overlaps, borders = support.vectors.T @ (support.whiten @ support.rows)
-        distances = self.diagonals[0] - _lengths(overlaps.T) ** 2
-        if distances.min() < -self.noise:  # Rounding in C is coarser than was thought.
-            points = np.union1d(support.points, distances.argmin())
-            _check_precision(self.problem, self.problem.blocks(points, points)[0])
-        tips = self.diagonals[1] - np.einsum("ij,ij->j", overlaps, borders)
-        borders -= values[:, None] * overlaps
-        tips -= np.einsum("ij,ij->j", overlaps, borders)
-        gains = _arrowhead_gains(values, borders**2 / distances, tips / distances, count)
-        distances[support.points] = 0
-        clear = np.flatnonzero(distances > self.floors)
-        best = clear[_largest(gains[clear], most)] if len(clear) else clear
-        parts = gains, overlaps, distances, borders, tips
-        return _Outsiders(best, *(part[..., best] for part in parts))
-
-    def _next_batch(self, support: _Support, batch: int) -> Array:
-        values, count = support.values, self._counted(len(support.points))
-        width = _CANDIDATES if self.problem.is_stored or batch == 1 else 2  # Rows cost products.
-        pool, gains, o, distances, b, tips = self._outsiders(support, width * batch)
-        if batch == 1 or not len(pool):  # The bound is loosest on small supports, so solve these.
-            arrowheads = np.tile(np.diag(np.append(values, 0)), (len(pool), 1, 1))
-            arrowheads[:, -1] = (np.vstack([b * np.sqrt(distances), tips]) / distances).T
-            return pool[np.argsort(np.linalg.eigvalsh(arrowheads)[:, :count].sum(axis=1))[:1]]
-        C, D = self.problem.blocks(pool, pool) + self.ridges[:, None] * np.eye(len(pool))
-        if len(values) <= count:  # Each point brings an eigenvalue of its own, for better or worse.
-            return pool[_pivots(C - o.T @ o, b, gains - gains.min(), batch)]
-        # The Schur complement of D - sigma * C, beyond the support's other eigenvectors.
-        sigma = values[:count].mean()
-        hessian = D + self.penalty[:, pool].T @ self.penalty[:, pool] - sigma * C - o.T @ b
-        hessian -= (b.T + o.T * (values - sigma)) @ o
-        hessian -= b[count:].T / (values[count:] - sigma + _DEPENDENT) @ b[count:]
-        least = np.abs(tips - sigma * distances) / _STIFFNESS
-        np.fill_diagonal(hessian, np.maximum(hessian.diagonal(), least))
-        return pool[_pivots(hessian, b[:count], gains, batch)]
-
-    def _starts(self, size: int) -> list[tuple[float, Array]]:
-        """Return costs and their points, weightiest first, from the truncated power method."""
-        N, costs = self.problem.N, self.alone.copy()
-        # Where single points tie, as in CCA, only their partners tell them apart, so try them all.
-        is_dense = all(isinstance(A, base.Dense) for A in (self.problem.C, self.problem.D))
-        most = (N if is_dense else _ALL_DIAGONALS**2 // N) if self.singles_tie else 0
-        pool = np.argsort(costs)[: min(max(most, _SEED_ENTRIES // N, 1), np.isfinite(costs).sum())]
-        for index in np.array_split(pool, min(1 + len(pool) * N // _SEED_ENTRIES, len(pool))):
-            costs[index] = self._truncated_powers(index, math.ceil(size**0.5), 1)[0]
-        best = np.argsort(costs)[: min(_SEED_ENTRIES // _CANDIDATES // N + 1, len(pool))]
-        costs, Y = self._truncated_powers(best, size, _POWER_STEPS)
-        points = [y.nonzero()[0][np.argsort(-np.abs(y[y != 0]))] for y in Y]
-        starts = [(costs[k], points[k]) for k in np.argsort(costs)]
-        # The later steps can diverge just where variables are related, so trust the first one too.
-        return [starts[0], (-math.inf, best[:1]), *starts[1:]]
-
-    def _truncated_powers(self, index: Array, size: int, steps: int) -> tuple[Array, Array]:
-        """It takes C for diagonal. Where that misleads, a start stays a single point."""
-        c, costs, (CY, DY) = self.diagonals[0], self.alone[index], self._rows(index)
-        Y = best = _unit(index, len(c))
-        values, is_live = costs[:, None], np.isfinite(self.alone)
-        for step in range(steps):
-            Y = (Y + (values * CY - DY) / np.maximum(np.abs(values), 1) / c) * is_live
-            sizes = np.abs(Y) * np.sqrt(c)
-            Y *= sizes >= np.partition(sizes, -size)[:, -size, None]
-            Y, CY, DY = self.problem.multiply(Y)
-            DY += Y @ self.penalty.T @ self.penalty
-            values = (Y * DY).sum(axis=1, keepdims=True) / (Y * CY).sum(axis=1, keepdims=True)
-            gains = values[:, 0] < costs
-            if not gains.any():
-                break
-            costs = np.fmin(costs, values[:, 0])
-            best = np.where(gains[:, None], Y, best) if step else best  # One step gains anywhere.
-        return costs, best
-
-    def _best_of_all(self, size: int) -> _Support:
-        C, D = self._rows(np.arange(self.problem.N))
-        D += _STIFFNESS**2 * self.penalty.T @ self.penalty
-        choices = np.array(list(itertools.combinations(range(len(C)), size)))
-        blocks = choices[:, :, None], choices[:, None]
-        values, axes = np.linalg.eigh(C[blocks])
-        axes /= np.sqrt(np.maximum(values, self.noise))[:, None]
-        sums = np.linalg.eigvalsh(axes.mT @ D[blocks] @ axes)[:, : self.count].sum(1)
-        return self.support(choices[np.where(values[:, 0] > self.noise, sums, math.inf).argmin()])
-
-    def _rows(self, points: Array) -> Array:
-        rows = self.problem.rows(points)
-        rows[:, np.arange(len(points)), points] += self.ridges
-        if len(self.penalty):
-            rows[1] += self.penalty[:, points].T @ self.penalty
-        return rows
+    def _spread(self) -> float:
+        """The largest squared sine between one point and another, whatever their offset."""
+        problem = self.problem
+        longest = self.c.argmax(keepdims=True)
+        row = problem.C.rows(longest).ravel() * problem.scale * problem.scale[longest]
+        return np.max(1 - row**2 / (self.c * self.c[longest]), initial=0)
 
 
 def _penalty_rows(ellipsoid: _Ellipsoid) -> Array:
     """Return rows S such that adding S'S to D holds the weights close to C-orthogonal to W."""
     if not ellipsoid.W.size or not len(ellipsoid.normals):
-        # On a shortlist only the normals are known. No unit vector's CW is longer than sqrt(N).
+        # On a part of the points only the normals are known. No unit vector's CW exceeds sqrt(N).
         return ellipsoid.normals * math.sqrt(_STIFFNESS * ellipsoid.problem.N)
     # Columns of W that are close in C would leave a direction slack, so orthonormalise them.
     squares, axes = np.linalg.eigh(ellipsoid.W[0] @ ellipsoid.W[1].T)
@@ -828,65 +848,429 @@ def _penalty_rows(ellipsoid: _Ellipsoid) -> Array:
     return CW * math.sqrt(_STIFFNESS * (1 + np.abs(W @ DW.T).max(initial=0)))
 
 
+class _Ranking(NamedTuple):
+    """Supports of one width, and their totals."""
+
+    supports: Array
+    totals: Array
+
+    def in_order(self) -> _Ranking:
+        """Return each support once, the best first."""
+        supports = np.sort(self.supports)
+        places = {supports[place].tobytes(): place for place in np.argsort(self.totals)}
+        order = list(places.values())
+        return _Ranking(supports[order], self.totals[order])
+
+    def best_with(self, rivals: _Ranking) -> _Ranking:
+        """Return the better support in each place."""
+        wins = rivals.totals < self.totals
+        supports = np.where(wins[:, None], rivals.supports, self.supports)
+        return _Ranking(supports, np.where(wins, rivals.totals, self.totals))
+
+
+class _Spectra(NamedTuple):
+    """Supports, and the spectrum on each with W held by the penalty."""
+
+    points: Array
+    whiten: Array  # Its rows are orthonormal in C.
+    values: Array  # Ascending. Each vacancy has one that is above all the others.
+    vectors: Array  # These columns combine those rows into eigenvectors.
+
+    @property
+    def V(self) -> Array:
+        """The eigenvectors' weights, one in each column."""
+        return self.whiten.mT @ self.vectors
+
+    @property
+    def width(self) -> int:
+        return self.points.shape[1]
+
+    @property
+    def sizes(self) -> Array:
+        return (self.points != _VACANT).sum(axis=1)
+
+
+class _Outsiders(NamedTuple):
+    """Candidates for each support, along the last axis, less their C-projections on it."""
+
+    gains: Array  # It is -inf for those that depend on the support.
+    overlaps: Array  # The projection, in the support's eigenvectors.
+    distances: Array  # What is left has these squares in C,
+    borders: Array  # these products in D with the eigenvectors,
+    tips: Array  # and these squares in D.
+
+    def best(self, most: int) -> tuple[Array, _Outsiders]:
+        """Return the points that would gain most, and their part of each array."""
+        best = _largest(self.gains, most)
+        each = _each(best)
+        part = _Outsiders(
+            self.gains[each, best],
+            self.overlaps.mT[each, best].mT,
+            self.distances[each, best],
+            self.borders.mT[each, best].mT,
+            self.tips[each, best],
+        )
+        return np.where(part.gains > -math.inf, best, _VACANT), part
+
+
+class _Selector:
+    """Moves supports among the `candidates`. A point is a place in that list.
+
+    Rows of C and D are read when first needed, and kept. `most_rows` limits the room for them.
+    """
+
+    def __init__(
+        self, pencil: _PenalisedPencil, candidates: Array, count: int, most_rows: int | None = None
+    ) -> None:
+        self.pencil = pencil
+        self.candidates = candidates
+        self.count = count
+        N = len(candidates)
+
+        def with_vacancy(values: Array) -> Array:  # It is a last candidate, whose rows are null.
+            return _embed(values[..., candidates], slice(N), N + 1)
+
+        self.c = with_vacancy(pencil.c)
+        self.d = with_vacancy(pencil.d)
+        self.floors = with_vacancy(pencil.floors)
+        self.penalty = with_vacancy(pencil.penalty)
+        self.normals = with_vacancy(pencil.normals)
+        self.rows = np.empty((2, 1 + (most_rows or N), N + 1))
+        self.rows[:, 0] = 0
+        self.n_rows = 1
+        self.slots = np.append(np.full(N, -1), 0)  # Where each point's rows are, once read.
+
+    # Judging supports.
+
+    def solved(self, points: Array) -> _Spectra:
+        """Return the spectra. A point that depends on those before it is left out."""
+        points = _compact(points)
+        C, D = self._blocks(points)
+        factor = _cholesky(C)
+        if factor is None:
+            lowest = np.linalg.eigvalsh(C).min() - self.pencil.ridge_C
+            raise _coarser(self.pencil.problem, lowest, points.shape[1])
+        is_dependent = _diagonals(factor) ** 2 <= self.floors[points]
+        if is_dependent.any():
+            return self.solved(np.where(is_dependent, _VACANT, points))
+        whitened, whiten = _whiten(D, factor)
+        values, vectors = np.linalg.eigh(_barred(whitened, points == _VACANT))
+        return _Spectra(points, whiten, values, vectors)
+
+    def totals(self, spectra: _Spectra) -> Array:
+        """Return the sum of the lowest eigenvalues on each support, with W held exactly."""
+        values = spectra.values
+        room = spectra.sizes
+        if len(self.normals):
+            on_support = self.normals.T[spectra.points].mT
+            _, lengths, normals = np.linalg.svd(on_support, full_matrices=False)
+            ranks = np.count_nonzero(lengths > _DEPENDENT, axis=1)
+            room -= ranks
+            # The first columns of Q span the normals, and the others what is admissible.
+            Q, _ = np.linalg.qr((normals @ spectra.V).mT, "complete")
+            is_normal = np.arange(spectra.width) < ranks[:, None]
+            Q = np.where(is_normal[:, None], 0, Q)
+            values = np.linalg.eigvalsh(_barred(Q.mT * values[:, None] @ Q, is_normal))
+        wanted = values[:, : self.count]
+        fits = np.arange(wanted.shape[1]) < room[:, None]
+        return wanted.sum(axis=1, where=fits) + _INFEASIBLE * np.maximum(self.count - room, 0)
+
+    def gains(self, points: Array) -> Array:
+        """Return how far each candidate could lower the total of one support."""
+        return self._outsiders(self.solved(points[None]), self.count).gains[0, :-1]
+
+    def best_of_all(self, size: int) -> tuple[Array, float]:
+        """Return the best support of that size, and its total."""
+        best, lowest = np.empty(0, np.intp), math.inf
+        choices = itertools.combinations(range(len(self.candidates)), size)
+        for stack in itertools.batched(choices, 1 + _STACK_ENTRIES // size**2, strict=False):
+            spectra = self.solved(np.array(stack))
+            totals = self.totals(spectra)
+            if totals.min() < lowest:
+                best = spectra.points[totals.argmin()]
+                lowest = totals.min()
+        return best[best != _VACANT], lowest
+
+    # Moving them.
+
+    def batch(self, size: int) -> int:
+        """How many points move at a time. Several eigenvectors share one Hessian, less exactly."""
+        return max(int(size * max(1 / (2 * self.count), _LEAST_BATCH_SHARE)), 1)
+
+    def resized(self, supports: Array, size: int) -> _Ranking:
+        spectra = self.grown(self.shrunk(self.solved(supports), size), size)
+        return self._ranking(spectra, size)
+
+    def grown(self, spectra: _Spectra, size: int) -> _Spectra:
+        """Add the best points, up to `size`, while any is independent."""
+        sizes = spectra.sizes
+        while sizes.min() < size:
+            count = self.count
+            if self.pencil.singles_tie:  # Then so do all traces, and rounding would choose.
+                count = min(count, (spectra.width + 1) // 2)
+            batch = min(self.batch(spectra.width), size - sizes.min())
+            new = self._next_batch(spectra, batch, count)
+            new[np.arange(batch) >= size - sizes[:, None]] = _VACANT
+            spectra = self.solved(np.hstack([spectra.points, new]))
+            if spectra.sizes.sum() <= sizes.sum():
+                break
+            sizes = spectra.sizes
+        return spectra
+
+    def shrunk(self, spectra: _Spectra, size: int) -> _Spectra:
+        """Drop the points whose loss is least, down to `size`."""
+        while spectra.width > size:
+            batch = min(self.batch(spectra.width), spectra.width - size)
+            kept = np.sort(self._least_needed_first(spectra, batch)[:, batch:])
+            spectra = self.solved(spectra.points[_each(kept), kept])
+        return spectra
+
+    def polished(self, spectra: _Spectra, size: int) -> _Ranking:
+        """Swap single points while that gains, where single points matter."""
+        ranking = self._ranking(spectra, size)
+        if self.batch(size) > _SWAP_BATCH:
+            return ranking
+        gaining = np.arange(len(ranking.totals))
+        for _ in range(_SWAPS):
+            if not len(gaining) or spectra.width < self.count:
+                break
+            spectra = self._swapped(spectra)
+            swapped = self._ranking(spectra, size)
+            wins = swapped.totals < ranking.totals[gaining]
+            gaining = gaining[wins]
+            spectra = _Spectra(*(part[wins] for part in spectra))
+            ranking.supports[gaining] = swapped.supports[wins]
+            ranking.totals[gaining] = swapped.totals[wins]
+        return ranking
+
+    def _ranking(self, spectra: _Spectra, size: int) -> _Ranking:
+        supports = np.full((len(spectra.points), size), _VACANT)
+        supports[:, : spectra.width] = spectra.points
+        return _Ranking(supports, self.totals(spectra))
+
+    # Proposing moves, from second-order models.
+
+    def _outsiders(self, spectra: _Spectra, count: int) -> _Outsiders:
+        points, whiten, values, vectors = spectra
+        # Whiten first. Eigenvectors mix C's long and short axes, and would drown small distances.
+        overlaps, borders = vectors.mT @ (whiten @ self.rows[:, self._slots(points)])
+        distances = self.c - _column_dots(overlaps, overlaps)
+        distances[_each(points), points] = 0
+        if distances.min() < -self.pencil.noise:  # Rounding in C is coarser than was thought.
+            which, outsider = np.unravel_index(distances.argmin(), distances.shape)
+            index = self.candidates[np.setdiff1d([*points[which], outsider], _VACANT)]
+            C, _ = self.pencil.problem.blocks(index, index)
+            _check_precision(self.pencil.problem, C)
+        tips = self.d - _column_dots(overlaps, borders)
+        borders -= values[..., None] * overlaps
+        tips -= _column_dots(overlaps, borders)
+        gains = _arrowhead_gains(values, borders**2 / distances[:, None], tips / distances, count)
+        gains = np.where(distances > self.floors, gains, -math.inf)
+        return _Outsiders(gains, overlaps, distances, borders, tips)
+
+    def _next_batch(self, spectra: _Spectra, batch: int, count: int) -> Array:
+        """Return the points to add, with vacancies where too few are independent."""
+        outsiders = self._outsiders(spectra, count)
+        if batch == 1:
+            return outsiders.best(1)[0]
+        pool, (gains, overlaps, distances, borders, tips) = outsiders.best(_POOL_PER_PICK * batch)
+        C, D = self._blocks(pool)
+        if spectra.width <= count:  # Each point brings an eigenvalue of its own, high or low.
+            H = C - overlaps.mT @ overlaps
+            gains = gains - gains.min(axis=1, keepdims=True, where=pool != _VACANT, initial=0)
+        else:  # The Schur complement of D - sigma * C, beyond the support's other eigenvectors.
+            sigma = spectra.values[:, :count].mean(axis=1, keepdims=True)
+            gaps = (spectra.values - sigma)[..., None]
+            H = D - sigma[..., None] * C - overlaps.mT @ borders
+            H -= (borders + gaps * overlaps).mT @ overlaps
+            H -= (borders[:, count:] / (gaps[:, count:] + _TIED)).mT @ borders[:, count:]
+            least = _LEAST_STIFFNESS * np.abs(tips - sigma * distances)
+            np.maximum(_diagonals(H), least, out=_diagonals(H))
+        picks = _pivots(H, borders[:, :count], gains, batch)
+        return np.where(picks == _VACANT, _VACANT, pool[_each(picks), picks])
+
+    def _least_needed_first(self, spectra: _Spectra, batch: int) -> Array:
+        """Order each support's places, so that the first `batch` of them lose least together."""
+        V = spectra.V
+        wanted = V[..., : self.count]
+        rest = V[..., self.count :]
+        gaps = self._gaps(spectra)
+        multipliers = wanted / (rest**2 @ (1 / gaps.mT) + _TINY)
+        squared_tangents = np.vecdot(multipliers**2, rest**2 @ (1 / gaps.mT**2))
+        losses = np.vecdot(multipliers, wanted) / (1 + squared_tangents)
+        G = rest / gaps.mean(axis=1, keepdims=True) @ rest.mT
+
+        is_vacant = spectra.points == _VACANT
+        losses[is_vacant] = -1
+        _diagonals(G)[is_vacant] = 1
+        picks = _pivots(G, wanted.mT, -losses, batch)
+        is_picked = (picks[..., None] == np.arange(spectra.width)).any(axis=1)
+        return np.argsort(np.where(is_picked, -math.inf, losses))
+
+    def _swapped(self, spectra: _Spectra) -> _Spectra:
+        """Make the best swap of a member for an outsider in each support."""
+        count = self.count
+        pool_size = math.ceil(_SWAP_PAIRS / spectra.points.size)
+        pool, outsiders = self._outsiders(spectra, count).best(pool_size)
+        V = spectra.V
+        V_rest = V[..., count:]
+        borders_rest = outsiders.borders[:, count:]
+        inverse_gaps = 1 / self._gaps(spectra)
+
+        # The axes are the support, the component, the member, and the outsider.
+        weight = V.mT[:, :count, :, None]
+        slope = outsiders.borders[:, :count, None]
+        compliance = (inverse_gaps @ V_rest.mT**2)[..., None]
+        values = spectra.values[:, :count, None]
+        own_curvature = outsiders.tips[:, None] - values * outsiders.distances[:, None]
+        curvature = (own_curvature - inverse_gaps @ borders_rest**2)[:, :, None]
+        pull = V_rest[:, None] * inverse_gaps[:, :, None] @ borders_rest[:, None]
+        pull += (V @ outsiders.overlaps)[:, None]
+        rises = weight**2 * curvature + 2 * weight * pull * slope - slope**2 * compliance
+        changes = (rises / np.abs(compliance * curvature + pull**2)).sum(axis=1)
+
+        changes[np.isnan(changes) | (pool == _VACANT)[:, None]] = math.inf
+        best = changes.reshape(len(pool), -1).argmin(axis=1)
+        member, outsider = np.unravel_index(best, changes.shape[1:])
+        each = np.arange(len(pool))
+        points = spectra.points.copy()
+        points[each, member] = pool[each, outsider]
+        return self.solved(points)
+
+    def _gaps(self, spectra: _Spectra) -> Array:
+        """Return how far each other eigenvalue, in the columns, is above each wanted one."""
+        values = spectra.values
+        return values[:, None, self.count :] - values[:, : self.count, None] + _TIED
+
+    # Reading C and D.
+
+    def _blocks(self, points: Array) -> tuple[Array, Array]:
+        """Return C and D on each support, with their ridges. A vacancy has unit length in C."""
+        length = self.rows.shape[2]
+        entries = length * self._slots(points)[..., None] + points[:, None] % length
+        C, D = (rows.take(entries) for rows in self.rows)
+        _diagonals(C)[:] += np.where(points == _VACANT, 1, self.pencil.ridge_C)
+        _diagonals(D)[:] += self.pencil.ridge_D
+        return C, D
+
+    def _slots(self, points: Array) -> Array:
+        """Return where the points' rows are kept, after reading any that are new."""
+        slots = self.slots[points]
+        if slots.min() >= 0:
+            return slots
+        new = np.unique(points[slots < 0])
+        self.slots[new] = self.n_rows + np.arange(len(new))
+        rows = self.rows[:, self.n_rows : self.n_rows + len(new)]
+        self.n_rows += len(new)
+        rows[..., :-1] = self.pencil.problem.blocks(self.candidates[new], self.candidates)
+        rows[..., -1] = 0
+        if len(self.penalty):
+            _, rows_of_D = rows
+            rows_of_D += self.penalty[:, new].T @ self.penalty
+        return self.slots[points]
+
+
+def _each(stack: Array) -> Array:
+    """Return the index that pairs each support with its own row of a second index."""
+    return np.arange(len(stack))[:, None]
+
+
+def _compact(supports: Array) -> Array:
+    """Move the vacancies to the end, and drop those that every support has."""
+    is_vacant = supports == _VACANT
+    if not is_vacant.any():
+        return supports
+    order = np.argsort(is_vacant, axis=1, kind="stable")
+    width = max((~is_vacant).sum(axis=1).max(), 1)
+    return supports[_each(order), order[:, :width]]
+
+
+def _barred(stack: Array, is_barred: Array) -> Array:
+    """Give the marked axes, which nothing couples to, an eigenvalue above all the others."""
+    if is_barred.any():
+        ceilings = 1 + 2 * norm(stack, axis=(1, 2))
+        _diagonals(stack)[:] += np.where(is_barred, ceilings[:, None], 0)
+    return stack
+
+
 def _arrowhead_gains(values: Array, squares: Array, tips: Array, count: int) -> Array:
     """Bound how far each border and tip lowers the sum of the `count` lowest values, from above.
 
-    Point j makes the matrix [[diag(values), b], [b', tips[j]]], where b**2 is squares[:, j].
+    For one support, outsider j makes the matrix [[diag(values), b], [b', tips[j]]], where b**2 is
+    squares[:, j].
     """
-    if len(values) < count:  # All the eigenvalues count, so the sum is the trace.
+    if values.shape[1] < count:  # All the eigenvalues count, so the sum is the trace.
         return -tips
     # Fold the higher eigenvalues into the tip, at the least favourable place: the last one wanted.
-    last, edge = values[count - 1], squares[count - 1]
-    half = (tips - last - 1 / (values[count:] - last + _DEPENDENT) @ squares[count:]) / 2
+    last = values[:, count - 1, None]
+    folded = np.vecmat(1 / (values[:, count:] - last + _TIED), squares[:, count:])
+    half = (tips - folded - last) / 2
     # The 2 x 2 corner gives a lower bound on the one eigenvalue that is left out of the trace.
+    edge = squares[:, count - 1]
     root = np.sqrt(half**2 + edge)
     gains = np.where(half > 0, edge / (root + half), root - half)
-    gaps = last + half + root - values[: count - 1, None] + _DEPENDENT
-    return gains + (squares[: count - 1] / gaps).sum(axis=0)
+    left_out = last + half + root
+    gaps = left_out[:, None] - values[:, : count - 1, None] + _TIED
+    return gains + (squares[:, : count - 1] / gaps).sum(axis=1)
 
 
-def _pivots(matrix: Array, responses: Array, gains: Array, count: int) -> Array:
-    """Pick up to `count` rows in turn, by their gains, as in orthogonal least squares.
+def _pivots(matrices: Array, responses: Array, gains: Array, count: int) -> Array:
+    """Pick `count` rows of each matrix in turn, by their gains, as in orthogonal least squares.
 
     A gain goes as the squared responses over the diagonal, and each pick takes its share of both.
+    The last picks are vacant if the matrix is used up.
     """
+    diagonals = _diagonals(matrices)
     # The extra response keeps a gain that the others do not explain.
-    responses = np.vstack([responses, _DEPENDENT * np.sqrt(matrix.diagonal()) + _TINY])
-    rates, picks = gains * matrix.diagonal() / _lengths(responses.T) ** 2, np.empty(count, np.intp)
-    picks = picks[: _pivot_greedily(matrix, np.ascontiguousarray(responses), rates, picks)]
-    return picks if len(picks) else np.array([gains.argmax()])
+    extra = _DEPENDENT * np.sqrt(diagonals) + _TINY
+    responses = np.ascontiguousarray(np.concatenate([responses, extra[:, None]], axis=1))
+    rates = gains * diagonals / _column_dots(responses, responses)
+    picks = np.full((len(matrices), count), _VACANT)
+    _pivot_each(matrices, responses, rates, picks)
+    return picks
 
 
 @base.jit
-def _pivot_greedily(matrix: Array, responses: Array, rates: Array, picks: Array) -> int:
-    """Fill `picks` with the pivots of a Cholesky factorisation, and return how many there were."""
-    columns, diagonal = np.empty((len(picks), len(matrix))), np.empty(len(matrix))
-    for j in range(len(matrix)):
+def _pivot_each(matrices: Array, responses: Array, rates: Array, picks: Array) -> None:
+    for m in range(len(matrices)):
+        _pivot_greedily(matrices[m], responses[m], rates[m], picks[m])
+
+
+@base.inner
+def _pivot_greedily(matrix: Array, responses: Array, rates: Array, picks: Array) -> None:
+    """Fill `picks` with the pivots of a Cholesky factorisation. It uses up the responses."""
+    size = len(matrix)
+    columns = np.empty((len(picks), size))
+    diagonal = np.empty(size)
+    for j in range(size):
         diagonal[j] = matrix[j, j]
     for k in range(len(picks)):
-        pick, best = -1, -math.inf
-        for j in range(len(matrix)):
+        pick = _VACANT
+        best = -math.inf
+        for j in range(size):
             gain = 0.0
             for row in range(len(responses)):
                 gain += rates[j] * responses[row, j] ** 2
-            if diagonal[j] > _STATIONARY * matrix[j, j] and gain > best * diagonal[j]:
-                pick, best = j, gain / diagonal[j]
-        if pick < 0:
-            return k
-        picks[k], pivot, column = pick, diagonal[pick], columns[k]
-        for j in range(len(matrix)):
+            if diagonal[j] > _EXHAUSTED * matrix[j, j] and gain > best * diagonal[j]:
+                pick = j
+                best = gain / diagonal[j]
+        if pick == _VACANT:
+            return
+        picks[k] = pick
+        pivot = diagonal[pick]
+        column = columns[k]
+        for j in range(size):
             column[j] = matrix[pick, j]
         for earlier in range(k):
             _add(column, -columns[earlier, pick], columns[earlier])
         for row in range(len(responses)):
             _add(responses[row], -responses[row, pick] / pivot, column)
-        for j in range(len(matrix)):
+        for j in range(size):
             column[j] /= math.sqrt(pivot)
             diagonal[j] -= column[j] ** 2
-    return len(picks)
 
 
-# ---- 5. A user's cost: limited-memory BFGS ------------------------------------------------------
+# ---- 6. A user's cost: limited-memory BFGS ------------------------------------------------------
 #
 # The cost is known only through its value and gradient. The cost of y / sqrt(y'Cy) is free of
 # scale, so only the linear constraints are left. Limited-memory BFGS (Liu and Nocedal, 1989)
@@ -1313,7 +1697,7 @@ class _FittedMemory(_Memory):
                 raise _not_definite(self.factoriser.problem.D, "w'Cw is negative for some w")
 
 
-# ---- 6. be > 0: the search among local minima ---------------------------------------------------
+# ---- 7. be > 0: the search among local minima ---------------------------------------------------
 #
 # The cost has many local minima. This is a multistart local search for one with a low merit: the
 # cost, plus a price for each non-zero and for weights that cancel. Cheap descents run on a working
@@ -1728,7 +2112,7 @@ def _find_partners(
                     partners[i], signs[i], costs[i] = j, sign, trials[j]
 
 
-# ---- 7. be > 0: the active-set Newton descent ---------------------------------------------------
+# ---- 8. be > 0: the active-set Newton descent ---------------------------------------------------
 #
 # An active-set Newton method on the reduced gradient. It moves any weights on a working set to a
 # local minimum, with exact zeros, and never raises the cost. docs/algorithms.md derives the model.
@@ -2191,7 +2575,7 @@ def _search_line(
     return gain
 
 
-# ---- 8. be = 0: Davidson's method ---------------------------------------------------------------
+# ---- 9. be = 0: Davidson's method ---------------------------------------------------------------
 #
 # The block Davidson method for the lowest eigenvectors of D and C, where C may be singular. It
 # solves the problem in a small admissible basis (Rayleigh-Ritz), and extends that by the residuals.
@@ -2280,7 +2664,10 @@ class _Subspace:
         """Return the lowest eigenvalue and the wanted points, roughly. They show what matters."""
         problem, (y, Cy, Dy) = self.problem, self.problem.probe
         involved = self.wanted + len(self.normals)
-        self._seed(_SKETCH_SIZE + math.isqrt(problem.N) // 2 + 2 * involved)
+        size = _SKETCH_SIZE + math.isqrt(problem.N) // 2 + 2 * involved
+        self._seed(size)
+        if size * problem.precision.size_C**2 < problem.N:
+            self._add_krylov_space()
         if not len(self.ritz.values):
             point = problem.on_ellipsoid(_project(y, self.normals))
             return point[0] @ point[2], point[:, None]
@@ -2376,6 +2763,20 @@ class _Subspace:
             self._append(_embed(_orthonormal(_unit_rows(sample.weights @ Z)), index, problem.N))
         if not self.basis.size and size < problem.N:
             self._extend(base.generic_vectors(self.wanted, problem.N, seed=1))
+
+    def _add_krylov_space(self) -> None:
+        """A sample is blind to points that C does not tie to it. Powers of D reach them all."""
+        problem = self.problem
+        points = np.empty((3, 0, problem.N))
+        vector = problem.probe[0]
+        for _ in range(math.ceil(math.log(problem.N))):
+            live = _unit_rows(vector[None] * problem.is_live)
+            row = _orthonormal(live, self.normals, points[0])
+            if not len(row):
+                break
+            points = np.concatenate([points, problem.multiply(row)], axis=1)
+            vector = points[2, -1] / np.maximum(problem.diagonals[0], _TINY)
+        self._extend(points[0])
 
     def _is_slow(self) -> bool:
         """Whether reaching the goal at the recent rate would cost more than a factor."""
@@ -2549,13 +2950,13 @@ def _shortlist(problem: _Problem, features: Array, size: int) -> Array:
         return np.arange(problem.N)
     heights = np.abs(features) / np.sqrt(np.maximum(problem.diagonals[0], _TINY))
     wanted, share = np.zeros(problem.N, bool), _PEAKS_SHARE
-    wanted[(np.arange(int((1 - share) * size)) * _GOLDEN % 1 * problem.N).astype(np.intp)] = True
+    wanted[_spread(int((1 - share) * size), problem.N)] = True
     for height in heights:
         wanted[_largest(np.where(wanted, -1, height), int(share * size / len(heights)) + 1)] = True
     return np.flatnonzero(wanted)
 
 
-# ---- 9. The check and the record of a run -------------------------------------------------------
+# ---- 10. The check and the record of a run ------------------------------------------------------
 #
 # The first-order (Karush-Kuhn-Tucker) conditions on fresh products, and what a run reports.
 
@@ -2653,7 +3054,7 @@ def _log_of(problem: _Problem, start: Array, point: Array, options: _Options) ->
     return log
 
 
-# ---- 10. The admissible set ---------------------------------------------------------------------
+# ---- 11. The admissible set ---------------------------------------------------------------------
 #
 # The ellipsoid y'Cy = 1, cut by the subspace that is C-orthogonal to W.
 
@@ -2753,7 +3154,7 @@ class _Ellipsoid:
         return point / length if length else None
 
 
-# ---- 11. The scaled problem and its precision ---------------------------------------------------
+# ---- 12. The scaled problem and its precision ---------------------------------------------------
 #
 # C and D are checked in one pass, and equilibrated, so that no solver sees the caller's units.
 # Their precision starts from the dtype and the rounding in a product. If a solver meets a part of C
@@ -3141,7 +3542,7 @@ def _not_definite(D: base.Matrix, cause: str) -> ValueError:
     return ValueError(f"C must be symmetric and positive semidefinite, but {cause}. {advice}")
 
 
-# ---- 12. Linear algebra -------------------------------------------------------------------------
+# ---- 13. Linear algebra -------------------------------------------------------------------------
 
 _DEPENDENT = 1e-12  # What rounding leaves of a unit that cancels, as of a dependent vector.
 _TINY = 1e-150  # Keeps a quotient finite, and its square too.
@@ -3185,7 +3586,7 @@ def _dot(a: Array, b: Array) -> float:
 def _cholesky(A: Array, ridge: float = 0.0) -> Array | None:
     """Return the lower factor of A + ridge * I, or None if that is not positive definite."""
     try:
-        return np.linalg.cholesky(A + ridge * np.eye(len(A)))
+        return np.linalg.cholesky(A + ridge * np.eye(A.shape[-1]) if ridge else A)
     except np.linalg.LinAlgError:
         return None
 
@@ -3193,7 +3594,7 @@ def _cholesky(A: Array, ridge: float = 0.0) -> Array | None:
 def _whiten(A: Array, factor: Any) -> tuple[Array, Array]:
     """Return A in coordinates where factor @ factor.T is the identity, and their axes as rows."""
     whiten = np.linalg.inv(factor)
-    return whiten @ A @ whiten.T, whiten
+    return whiten @ A @ whiten.mT, whiten
 
 
 def _lengths(rows: Array) -> Array:
@@ -3258,10 +3659,27 @@ def _keep_largest(values: Array, sizes: Array, count: int) -> Array:
 
 
 def _largest(values: Array, count: int) -> Array:
-    return np.argpartition(values, -min(count, len(values)))[-count:]
+    """Return where the largest values are along the last axis, in no order."""
+    return np.argpartition(values, -min(count, values.shape[-1]))[..., -count:]
 
 
-# ---- 13. Options and input ----------------------------------------------------------------------
+def _spread(count: int, N: int) -> Array:
+    """Return about so many of N points, from all over."""
+    if count >= N:
+        return np.arange(N)
+    return np.unique((np.arange(count) * _GOLDEN % 1 * N).astype(np.intp))
+
+
+def _diagonals(stack: Array) -> Array:
+    """Return each matrix's diagonal, as a view that can be written to."""
+    return np.einsum("...ii->...i", stack)
+
+
+def _column_dots(A: Array, B: Array) -> Array:
+    return np.einsum("...ij,...ij->...j", A, B)
+
+
+# ---- 14. Options and input ----------------------------------------------------------------------
 
 _DEFAULT_TOL = 1e-4  # Under "auto", a lower tol tightens the goals in proportion,
 _TIGHTEST = 1e-6  # by this factor at most, which takes them down to rounding.

@@ -46,7 +46,7 @@ def test_the_bound_on_an_arrowheads_gain_is_above_it_and_close(size, count):
     for border, tip in zip(borders.T, tips, strict=True):
         arrowhead = np.block([[np.diag(values), border[:, None]], [border, tip]])
         exact.append(values[:count].sum() - np.linalg.eigvalsh(arrowhead)[:count].sum())
-    excess = hecgd._arrowhead_gains(values, borders**2, tips, count) - exact
+    excess = hecgd._arrowhead_gains(values[None], borders[None] ** 2, tips[None], count) - exact
     assert excess.min() >= -1e-10 and np.median(excess) < 0.01
 
 

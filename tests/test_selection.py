@@ -41,6 +41,13 @@ def test_a_budget_is_solved_exactly_and_is_no_worse_than_greedy(seed):
     assert result.costs.sum() <= greedy + 1e-9 * abs(greedy)
 
 
+@pytest.fixture(params=["enumerated", "searched"])
+def either_route(request, monkeypatch):
+    if request.param == "searched":
+        monkeypatch.setattr("hecgd._ENUMERATED", 0)
+
+
+@pytest.mark.usefixtures("either_route")
 @pytest.mark.parametrize("budget", range(1, 14))
 def test_sparse_pca_of_wine_is_the_best_of_all_supports(budget):
     C, D = np.eye(13), -np.corrcoef(sample("wine", 178).T)
@@ -49,6 +56,7 @@ def test_sparse_pca_of_wine_is_the_best_of_all_supports(budget):
     assert_allclose(components(C, D, 0, 1, max_support=budget).costs, best, rtol=1e-9)
 
 
+@pytest.mark.usefixtures("either_route")
 def test_small_budgets_for_sfa_are_near_the_best_of_all_supports():
     misses = 0
     for seed in range(20):
@@ -90,6 +98,7 @@ def best_of_all(C, D, size, count, W):
     return min(map(total, map(list, itertools.combinations(range(len(C)), size))))
 
 
+@pytest.mark.usefixtures("either_route")
 @pytest.mark.parametrize("size", [4, 5])
 def test_counts_on_a_small_problem_are_the_best_of_all_supports(size):
     C, D = np.eye(13), -np.corrcoef(sample("wine", 178).T)

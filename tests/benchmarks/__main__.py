@@ -27,7 +27,7 @@ from cases import Problem, problem
 from errsokm import errsokm
 from measure import Report, peak_megabytes, timed
 from problems import components
-from variables import sparse_pca, wide_cca
+from variables import odds, sparse_matrix, sparse_pca, wide_data
 
 
 def ours(report, p, name="hecgd", **fields):
@@ -284,7 +284,9 @@ GROUPS = {
         budget,
         large_budgets,
         sparse_pca,
-        wide_cca,
+        odds,
+        wide_data,
+        sparse_matrix,
         many,
         quality,
         own_costs,

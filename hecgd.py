@@ -548,11 +548,12 @@ _MOST_STARTS = 28  # More seldom find another minimum, even where they are cheap
 _CLUSTER_SHARE = 0.3  # Of the starts, these are from the truncated power method. Most are random.
 _SEED_ENTRIES = 2**14  # Its runs times the points. More cost more than the search that follows.
 _FEWEST_SEEDS = 4  # In case noise leads the ranking.
-_POWER_STEPS = 4  # Fewer miss some covariances' best cluster.
+_POWER_STEPS = 6  # Fewer miss some covariances' best cluster.
 _MOST_SURPLUS = 40  # A start has twice its points, or this many more. Large supports differ little.
 _SWUNG_SHARE = 0.75  # Of the starts, the best go on to swing.
 _PROGRESS = 0.005  # After a turn that lowers the best total by a smaller share,
 _SURVIVORS = 0.4  # only this share of the supports goes on. So the time goes where it gains.
+_SWINGS = 60  # The fewest, times the components for each point.
 _MOST_TURNS = 12  # Kernel SFA seldom gains for longer.
 _DEEPEST_SWING = 4  # In batches. Shallow swings fall straight back.
 _SHRINKAGE = 0.96  # A support that meets `max_loss` is next tried at this share of its size.
@@ -647,40 +648,46 @@ class _Selection:
 
     def _among_candidates(self, starts: Array, size: int, target: float) -> _Choice:
         ranking = self.selector.resized(starts, size).in_order()
-        patience = math.sqrt(max(self.effort, 1))
-        going_on = max(int(_SWUNG_SHARE * len(ranking.totals)), 1)
+        survivors = _SURVIVORS ** (1 / math.sqrt(max(self.effort, 1)))
+        going_on = math.ceil(_SWUNG_SHARE * len(ranking.totals))
+        # A few starts need more turns than many do. Large supports differ too little to need them.
+        owed = min(_SWINGS * self.count / size, _MOST_TURNS) * self.effort
         for turn in range(math.ceil(_MOST_TURNS * math.sqrt(self.effort))):
             record = ranking.totals[0]
             if record <= target or not going_on:
                 break
             ranking = _Ranking(ranking.supports[:going_on], ranking.totals[:going_on])
             ranking = ranking.best_with(self._swung(ranking.supports, turn)).in_order()
+            owed -= going_on
             gain = (record - ranking.totals[0]) / abs(record)
             if not gain > _PROGRESS:
-                going_on = int(len(ranking.totals) * _SURVIVORS ** (1 / patience))
-            if gain > _LEAST_GAIN:
+                going_on = int(survivors * len(ranking.totals))
+            if gain > _LEAST_GAIN or owed > 0:
                 going_on = max(going_on, 1)
         best = ranking.supports[0]
         return _Choice(self.selector.candidates[best[best != _VACANT]], ranking.totals[0])
 
     def _swung(self, supports: Array, turn: int) -> _Ranking:
-        """Add points to each support, and then eliminate as many."""
+        """Exchange several points of each support."""
         selector = self.selector
         size = supports.shape[1]
-        if turn % 2 and len(supports) > 1:
+        deepest = min(_DEEPEST_SWING * selector.batch(size), size, _MOST_SURPLUS)
+        depth = math.ceil(deepest * (1 - turn * _GOLDEN % 1))
+        if turn % 2 == 0:
+            moved = selector.grown(selector.solved(supports), size + depth)
+        elif len(supports) > 1:
             # Every other support joins the best one. The rest join the one next in rank.
             partners = np.roll(supports, 1, axis=0)
             partners[1::2] = supports[0]
             partners[0] = supports[1]
-            enlarged = selector.solved(np.hstack([supports, partners]))
-        else:
-            deepest = min(_DEEPEST_SWING * selector.batch(size), size, _MOST_SURPLUS)
-            depth = math.ceil(deepest * (1 - turn * _GOLDEN % 1))
-            enlarged = selector.grown(selector.solved(supports), size + depth)
-        return selector.polished(selector.shrunk(enlarged, size), size)
+            moved = selector.solved(np.hstack([supports, partners]))
+        else:  # With no partner, it gives up some points and chooses again.
+            kept = self.rng.permuted(supports, axis=1)[:, min(depth, size - 1) :]
+            moved = selector.grown(selector.solved(kept), size)
+        return selector.polished(selector.shrunk(moved, size), size)
 
     def _starts(self, size: int) -> Array:
-        """Return supports with a surplus of points, in the numbering of the candidates."""
+        """Return supports, most with a surplus of points, in the numbering of the candidates."""
         N = len(self.selector.candidates)
         usual = min(max(_START_WORK / (size * (N + size**2 / 8)), _FEWEST_STARTS), _MOST_STARTS)
         number = round(usual * self.effort**0.75)  # The turns grow with the effort too.
@@ -701,7 +708,7 @@ class _Selection:
     def _clusters(self, size: int) -> Array:
         """Run the truncated power method from the most promising points, taking C for diagonal.
 
-        Return the points where each distinct run ends, with a surplus, the best run first.
+        Return the points where each distinct run ends, the best run first.
         """
         problem, c = self.problem, self.pencil.c
         n_seeds = max(int(_SEED_ENTRIES * math.sqrt(self.effort) / problem.N), _FEWEST_SEEDS)
@@ -716,7 +723,7 @@ class _Selection:
             least = np.partition(heights, -size)[:, -size, None]
             Y = _unit_rows(np.where(heights >= np.maximum(least, _TINY), stepped, 0))
         _, distinct = np.unique(costs.astype(np.float32), return_index=True)
-        return np.argsort(-heights[distinct], stable=True)[:, : self._with_surplus(size)]
+        return np.argsort(-heights[distinct], stable=True)[:, :size]
 
     def _recruited(self, points: Array) -> Array:
         """Make candidates of the points, and return their numbers as such."""
@@ -798,7 +805,8 @@ _POOL_PER_PICK = 8  # A batch is picked from so many of the best outsiders for e
 _LEAST_STIFFNESS = 1e-3  # The share of an outsider's own curvature that the others must leave it.
 _EXHAUSTED = 1e-6  # A pivot that has fallen to this share of its diagonal entry is not picked.
 _SWAPS = 8  # After each swing. Kernel SFA gains most from them.
-_SWAP_PAIRS = 2**12  # Pairs of a member and a good outsider that they try, in the whole stack.
+_SWAP_POOL = 32  # They try so many of the best outsiders,
+_SWAP_SHARE = 1 / 8  # and this share of the rest, which costs about as much as ranking them.
 _SWAP_BATCH = 5  # No swaps are tried past this batch, where a single point matters little.
 
 
@@ -1110,7 +1118,7 @@ class _Selector:
     def _swapped(self, spectra: _Spectra) -> _Spectra:
         """Make the best swap of a member for an outsider in each support."""
         count = self.count
-        pool_size = math.ceil(_SWAP_PAIRS / spectra.points.size)
+        pool_size = _SWAP_POOL + int(_SWAP_SHARE * len(self.candidates))
         pool, outsiders = self._outsiders(spectra, count).best(pool_size)
         V = spectra.V
         V_rest = V[..., count:]

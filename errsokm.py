@@ -167,6 +167,7 @@ def require_finite(array: Array, name: str) -> None:
 _SYMMETRIC = 1e-13  # Relative asymmetry that rounding in the test itself can cause.
 _THREADED = 2_500_000  # Entries in a matrix before a second thread repays its start.
 _HALF_TRIANGLE = 0.7  # This share of the rows holds half of a lower triangle.
+_SMALL_PRODUCT = 200  # Up to this size the matrix is in the cache, and one BLAS call is quickest.
 _BLAS_VECTORS = 8  # Past this many vectors, arithmetic costs more than reading both triangles.
 _DENSE_SUBMATRIX = 2048  # The largest submatrix that is made dense: 32 MB.
 _BLOCK_ENTRIES = 1 << 21  # The most that an operator is handed at once: 16 MB.
@@ -295,6 +296,8 @@ class Dense(Matrix):
 
     def times(self, X: Array) -> Array:
         symmetric = self.is_symmetric
+        if symmetric and self.N <= _SMALL_PRODUCT:
+            return X @ self.A
         if symmetric and 2 * np.count_nonzero(X) < X.size:
             Y = np.zeros(X.shape)
             _add_rows(self.A, X, Y)

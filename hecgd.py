@@ -43,7 +43,6 @@ Please cite R. Vollgraf and K. Obermayer, "Sparse optimization for second order 
 IJCNN 2006, pages 145 to 152. This is an independent implementation, with none of their code.
 """
 
-import ctypes
 import difflib
 import enum
 import itertools
@@ -58,7 +57,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
-from numba.extending import get_cython_function_address, overload
 from numpy.linalg import norm
 from numpy.typing import NDArray
 from scipy.linalg import blas, lapack
@@ -319,134 +317,261 @@ _RETREAT = 0.25  # and where there is no secant, the step is this share.
 _REFRESH = 50  # Carried products drift, so they are recomputed after so many steps.
 
 
+class _Ellipse(NamedTuple):
+    """The curve cos(a) w + sin(a) u, with the products that the built-in cost needs on it."""
+
+    w: Array
+    Dw: Array
+    u: Array
+    Du: Array
+    be: float
+
+
+_Ellipse.__name__ += f" of {__name__}"  # numba's fast dispatch tells tuples apart by name alone.
+
+type _Along = Callable[[_Ellipse, float], tuple[float, float]]  # The cost and slope at an angle.
+
+
 def _minimise_classic(ellipsoid: _Ellipsoid, start: Array, opt: _Options) -> _Log:
-    problem, normals, free = ellipsoid.problem, ellipsoid.plain_normals, np.ones(start.shape[1])
+    problem = ellipsoid.problem
+    be = problem.be * problem.unit
+    span = math.pi if opt.symmetry else 2 * math.pi
+    line_search = _line_search_on_errsokm
+    if problem.cost:
+        line_search = partial(_line_search, partial(_user_cost_along, problem.cost))
+
     units = np.array([problem.scale, 1 / problem.scale, problem.unit / problem.scale])
-    point, be = start * units, problem.be * problem.unit  # w, Cw and Dw, in the caller's units.
-    E, G = _cost(problem, point)
+    w, Cw, Dw = start * units  # In the caller's units, like all that follows.
+    normals = ellipsoid.plain_normals
+    free = np.full(problem.N, True)
+    E, G = _cost(problem, w, Dw)
     _require_finite_start(E)
-    log, stop, d, g_old = _Log(point[0], E, opt), _Stop.ITERATION_LIMIT, 0 * G, G
+    log = _Log(w.copy(), E, opt)
+    g = np.zeros(problem.N)
+    d = np.zeros(problem.N)
+    stop = _Stop.ITERATION_LIMIT
 
     for it in range(opt.Nit):
-        Q = np.vstack([normals, _orthonormal(_unit_rows(point[1:2]) * free, normals)])
-        g = _project(G * free, Q)
-        beta = max(g @ (g - g_old) / (g_old @ g_old), 0) if it % (opt.Nit_restart or opt.Nit) else 0
-        d = _project((beta * d - g if beta * (d @ g) < g @ g else -g) * free, Q)
-        if len(Q) >= free.sum() or not norm(Q @ d) < _DEPENDENT * norm(d):  # Or g was rounding.
+        restart = it % (opt.Nit_restart or opt.Nit) == 0
+        if not _conjugate_direction(normals, Cw, free, G, restart, g, d):
             stop = _Stop.ZERO_GRADIENT
             break
-        g_old, u = g, _products(problem, d)
-        if not (length := _length(problem, d, u[1], problem.C.diagonal)):
+        Cd, Dd = _products(problem, d)
+        length = _length(problem, d, Cd, problem.C.diagonal)
+        if not length:
             stop = _Stop.STALLED
             break
 
-        u /= length
-        along: Any = point, u, be
-        if problem.cost:
-            along = partial(_user_cost_along, problem, point[0], u[0])
-        line_search = _line_search if problem.cost else _line_search_compiled
-        a = line_search(along, E, G @ u[0], math.pi * (2 - opt.symmetry), opt.Nit_inner)
-        d = length * (math.cos(a) * u[0] - math.sin(a) * point[0])
-        point = math.cos(a) * point + math.sin(a) * u
+        u = d / length
+        a = line_search(_Ellipse(w, Dw, u, Dd / length, be), E, G @ u, span, opt.Nit_inner)
+        _turn(a, length, w, Cw, Dw, d, Cd, Dd)
 
-        if opt.reduction and (reduced := ellipsoid.reduce(point[0], free > 0, opt.tol[2])):
-            point, free = _products(problem, reduced[0]), 1.0 * reduced[1]
+        reduced = ellipsoid.reduce(w, free, opt.tol[2]) if opt.reduction else None
+        if reduced:
+            w, free = reduced
             normals = _orthonormal(ellipsoid.plain_normals * free)
-        elif not (it + 1) % _REFRESH:
-            point = _products(problem, _project(point[0], normals))
-        point /= math.sqrt(point[0] @ point[1])
-        E, G = _cost(problem, point)
-        log.add(point[0].copy(), E, partial(_cost_rounding, problem, point[0], E, G))
-        settled = abs(log.costs[-1] - log.costs[-2]) < opt.tol[1]
-        if settled and np.abs(log.points[-1] - log.points[-2]).max() < opt.tol[0]:
+            w, Cw, Dw = _afresh(problem, w)
+        elif (it + 1) % _REFRESH == 0:
+            w, Cw, Dw = _afresh(problem, _project(w, normals))
+        E, G = _cost(problem, w, Dw)
+
+        last_w = log.points[-1]
+        last_E = log.costs[-1]
+        log.add(w.copy(), E, partial(_cost_rounding, problem, w, E, G))
+        if abs(log.costs[-1] - last_E) < opt.tol[1] and np.abs(w - last_w).max() < opt.tol[0]:
             stop = _Stop.SMALL_CHANGES
             break
 
     if problem.be:
-        return log.close(stop, _check(ellipsoid, point / units, np.sign(point[0]))[1])
-    Q = _orthonormal(np.vstack([normals, _unit_rows(point[1:2]) * free]))
+        return log.close(stop, _check(ellipsoid, np.array([w, Cw, Dw]) / units, np.sign(w))[1])
+    Q = _orthonormal(np.vstack([normals, _unit_rows(Cw[None]) * free]))
     return log.close(stop, norm(_project(G * free, Q)) / (norm(G) or 1.0))
 
 
-def _products(problem: _Problem, w: Array) -> Array:
-    Dw = 0 * w if problem.cost else problem.D.times(w[None])[0]
-    return np.array([w, problem.C.times(w[None])[0], Dw])
-
-
-def _cost(problem: _Problem, point: Array) -> tuple[float, Array]:
+def _products(problem: _Problem, w: Array) -> tuple[Array, Array]:
+    """Return Cw and Dw. A user's cost needs no Dw."""
+    (Cw,) = problem.C.times(w[None])
     if problem.cost:
-        return problem.cost(point[0])
+        return Cw, np.zeros(len(w))
+    (Dw,) = problem.D.times(w[None])
+    return Cw, Dw
+
+
+def _afresh(problem: _Problem, w: Array) -> tuple[Array, Array, Array]:
+    """Return w on the ellipsoid, with new products Cw and Dw."""
+    Cw, Dw = _products(problem, w)
+    length = math.sqrt(w @ Cw)
+    return w / length, Cw / length, Dw / length
+
+
+def _cost(problem: _Problem, w: Array, Dw: Array) -> tuple[float, Array]:
+    if problem.cost:
+        return problem.cost(w)
     G = np.empty(problem.N)
-    return base.cost_and_gradient(point[0], point[2], problem.be * problem.unit, G), G
+    E = base.cost_and_gradient(w, Dw, problem.be * problem.unit, G)
+    return E, G
 
 
-def _line_search(along: Any, lowest: float, slope: float, span: float, budget: int) -> float:
-    """Descend from angle 0, then from each of seven other angles that is clearly lower."""
-    best, lowest, budget = _descend(along, 0.0, lowest, slope, span / _ANGLES, budget)
-    for k in range(1, _ANGLES):
-        if budget < 1:
-            break
-        a = span / _ANGLES * ((k + 1) // 2 if k % 2 else -k // 2)
-        E, slope = _on_ellipse(along, a)
-        budget -= 1
-        if E < lowest - _CLEARLY_LOWER * abs(lowest):
-            best, lowest, budget = _descend(along, a, E, slope, span / _ANGLES, budget)
-    return best
+@base.jit
+def _conjugate_direction(
+    normals: Array, Cw: Array, free: Array, G: Array, restart: bool, g: Array, d: Array
+) -> bool:
+    """Replace the last projected gradient g and direction d. Say whether there is a direction."""
+    N = len(G)
+    normal = np.empty(N)  # With `normals`, it makes up the .m file's Q.
+    g_old = np.empty(N)
+    n_free = 0
+    for i in range(N):
+        normal[i] = Cw[i]
+        g_old[i] = g[i]
+        g[i] = G[i]
+        if free[i]:
+            n_free += 1
+    _project_free(normal, normals, np.empty(0), free)
+    length = math.sqrt(_dot(normal, normal))
+    n_normals = len(normals)
+    if length > _DEPENDENT * math.sqrt(_dot(Cw, Cw)):
+        n_normals += 1
+        _scale(normal, 1 / length)
+    else:
+        _scale(normal, 0.0)
+    _project_free(g, normals, normal, free)
 
+    # Polak-Ribiere. Projecting d afterwards moves the old vectors to the new tangent space.
+    beta = 0.0
+    if not restart:
+        beta = max((_dot(g, g) - _dot(g, g_old)) / _dot(g_old, g_old), 0.0)
+    if not beta * _dot(d, g) < _dot(g, g):
+        beta = 0.0
+    for i in range(N):
+        d[i] = beta * d[i] - g[i]
+    _project_free(d, normals, normal, free)
 
-_line_search_compiled = base.jit(_line_search)
+    # If g was only rounding, no projection makes d tangent.
+    stray = _dot(normal, d) ** 2
+    for row in range(len(normals)):
+        stray += _dot(normals[row], d) ** 2
+    return n_normals < n_free and stray < _DEPENDENT**2 * _dot(d, d)
 
 
 @base.inner
-def _descend(along: Any, a: float, E: float, slope: float, reach: float, budget: int) -> Any:
-    """Step downhill until a minimum lies between a and b, then close in by secants."""
-    flat, b, slope_b = _FLAT * abs(slope), math.inf, 0.0
+def _project_free(v: Array, normals: Array, normal: Array, free: Array) -> None:
+    for i in range(len(v)):
+        if not free[i]:
+            v[i] = 0.0
+    for _ in range(2):  # A vector close to the normals' span cancels in the first round.
+        for row in range(len(normals)):
+            _add(v, -_dot(normals[row], v), normals[row])
+        _add(v[: len(normal)], -_dot(normal, v), normal)
+
+
+@base.jit
+def _turn(
+    a: float, length: float, w: Array, Cw: Array, Dw: Array, d: Array, Cd: Array, Dd: Array
+) -> None:
+    """Turn w and its products by the angle a towards d, whose C-norm is `length`. Take d along."""
+    cos = math.cos(a)
+    sin = math.sin(a)
+    for i in range(len(w)):
+        old = w[i]
+        w[i] = cos * old + sin / length * d[i]
+        Cw[i] = cos * Cw[i] + sin / length * Cd[i]
+        Dw[i] = cos * Dw[i] + sin / length * Dd[i]
+        d[i] = cos * d[i] - sin * length * old
+    factor = 1 / np.sqrt(_dot(w, Cw))
+    _scale(w, factor)
+    _scale(Cw, factor)
+    _scale(Dw, factor)
+
+
+@base.jit
+def _line_search_on_errsokm(
+    ellipse: _Ellipse, lowest: float, slope: float, span: float, budget: int
+) -> float:
+    return _line_search(_errsokm_along, ellipse, lowest, slope, span, budget)
+
+
+@base.inner
+def _line_search(
+    along: _Along, ellipse: _Ellipse, lowest: float, slope: float, span: float, budget: int
+) -> float:
+    """Descend from angle 0, then from each of seven other angles that is clearly lower.
+
+    Return the best angle. It runs compiled for the built-in cost, and as Python for a user's.
+    """
+    spacing = span / _ANGLES
+    best, lowest, budget = _descend(along, ellipse, 0.0, lowest, slope, spacing, budget)
+    for k in range(1, _ANGLES):
+        if budget < 1:
+            break
+        a = spacing * ((k + 1) // 2 if k % 2 else -k // 2)  # 1, -1, 2, -2 and so on.
+        E, slope = along(ellipse, a)
+        budget -= 1
+        if E < lowest - _CLEARLY_LOWER * abs(lowest):
+            best, lowest, budget = _descend(along, ellipse, a, E, slope, spacing, budget)
+    return best
+
+
+@base.inner
+def _descend(
+    along: _Along, ellipse: _Ellipse, a: float, E: float, slope: float, reach: float, budget: int
+) -> tuple[float, float, int]:
+    """Step downhill until a minimum lies between a and b, then close in by secants.
+
+    Return the angle, its cost, and the evaluations that are left.
+    """
+    flat = _FLAT * abs(slope)
+    b = math.inf
+    slope_b = 0.0
     while budget > 0 and abs(slope) > flat and abs(b - a) > _NARROW * abs(a) + _LEAST_ANGLE:
         if b == math.inf:
-            t, reach = a - math.copysign(reach, slope), 2 * reach
+            t = a - math.copysign(reach, slope)
+            reach *= 2
         elif slope * slope_b < 0:
             share = slope / (slope - slope_b)
             t = a + (b - a) * min(max(share, _SECANT_MARGIN), 1 - _SECANT_MARGIN)
         else:
             t = a + (b - a) * _RETREAT
-        E_t, slope_t = _on_ellipse(along, t)
+        E_t, slope_t = along(ellipse, t)
         budget -= 1
         if E_t >= E:
-            b, slope_b = t, slope_t
+            b = t
+            slope_b = slope_t
         else:
             if slope * slope_t < 0:
-                b, slope_b = a, slope
-            a, E, slope = t, E_t, slope_t
+                b = a
+                slope_b = slope
+            a = t
+            E = E_t
+            slope = slope_t
     return a, E, budget
 
 
-def _on_ellipse(along: Any, a: float) -> tuple[float, float]:
-    """Return the cost and its slope at the angle a. `along` is a user's cost, or (point, u, be)."""
-    return along(a) if callable(along) else _errsokm_along(along, a)
-
-
-def _user_cost_along(problem: Any, w: Array, u: Array, a: float) -> tuple[float, float]:
-    E, G = problem.cost(math.cos(a) * w + math.sin(a) * u)
-    return E, G @ (math.cos(a) * u - math.sin(a) * w)
+def _user_cost_along(cost: _Cost, ellipse: _Ellipse, a: float) -> tuple[float, float]:
+    E, G = cost(math.cos(a) * ellipse.w + math.sin(a) * ellipse.u)
+    return E, G @ (math.cos(a) * ellipse.u - math.sin(a) * ellipse.w)
 
 
 @base.inner
-def _errsokm_along(along: tuple[Array, Array, float], a: float) -> tuple[float, float]:
-    (point, u, be), cos, sin = along, math.cos(a), math.sin(a)
-    l1 = l2 = quadratic = slope_l1 = half_slope_l2 = half_slope = 0.0
-    for i in range(point.shape[1]):
-        w, Dw = cos * point[0, i] + sin * u[0, i], cos * point[2, i] + sin * u[2, i]
-        tangent = cos * u[0, i] - sin * point[0, i]
-        l1, l2, quadratic = l1 + abs(w), l2 + w * w, quadratic + w * Dw
-        slope_l1 += tangent * (w > 0) - tangent * (w < 0)
-        half_slope_l2, half_slope = half_slope_l2 + tangent * w, half_slope + tangent * Dw
+def _errsokm_along(ellipse: _Ellipse, a: float) -> tuple[float, float]:
+    w, Dw, u, Du, be = ellipse
+    cos = math.cos(a)
+    sin = math.sin(a)
+    quadratic = l1 = l2 = 0.0
+    half_slope = slope_l1 = half_slope_l2 = 0.0
+    for i in range(len(w)):
+        weight = cos * w[i] + sin * u[i]
+        product = cos * Dw[i] + sin * Du[i]
+        tangent = cos * u[i] - sin * w[i]
+        quadratic += weight * product
+        l1 += abs(weight)
+        l2 += weight * weight
+        half_slope += tangent * product
+        slope_l1 += (tangent if weight > 0 else 0.0) - (tangent if weight < 0 else 0.0)
+        half_slope_l2 += tangent * weight
     ratio = l1 / l2
     half_slope += be * ratio * (slope_l1 - ratio * half_slope_l2)
     return quadratic + be * ratio * l1, 2 * half_slope
-
-
-# Compiled code takes the second branch alone, so that one line search serves both kinds of cost.
-overload(_on_ellipse)(lambda along, a: lambda along, a: _errsokm_along(along, a))
 
 
 # ---- 3. Several components ----------------------------------------------------------------------
@@ -589,6 +714,8 @@ class _Selection:
         radii = _gershgorin_radii(problem, budget / count, effort)
         self.pencil = _PenalisedPencil(ellipsoid, budget)
         self.promise = radii - self.pencil.single_costs
+        among_cheapest = np.where(self.pencil.is_cheapest, self.promise, -math.inf)
+        self.first = among_cheapest.argmax(keepdims=True)  # Where forward selection starts.
         if eigenvectors is None and effort:
             _, (eigenvectors, _, _) = _Subspace(ellipsoid, count).sketch()
         self.heights = np.zeros(problem.N)
@@ -697,10 +824,8 @@ class _Selection:
             clusters = self._clusters(size)[: math.ceil(_CLUSTER_SHARE * number)]
             starts = [*self._recruited(clusters), self._peaks(size)]
 
-        selector = self.selector
-        cheapest = self.pencil.single_costs[selector.candidates].argmin()
-        single = selector.solved(np.array([[cheapest]]))
-        starts.extend(selector.grown(single, size).points)
+        single = self.selector.solved(self._recruited(self.first[None]))
+        starts.extend(self.selector.grown(single, size).points)
         while len(starts) < number:
             starts.append(self.rng.choice(N, surplus, replace=False))
         return _stacked(starts)
@@ -747,7 +872,7 @@ class _Selection:
             return np.arange(problem.N)
         rankings = self.promise, -self.pencil.single_costs
         leaders = [_largest(ranking, _PEAK_CANDIDATES) for ranking in rankings]
-        leaders.append(_largest(self.heights, _PEAK_CANDIDATES + budget))
+        leaders += [self.first, _largest(self.heights, _PEAK_CANDIDATES + budget)]
         leaders = np.unique(np.concatenate(leaders))
         return np.union1d(leaders, _spread(room - len(leaders), problem.N))
 
@@ -764,8 +889,6 @@ def _gershgorin_radii(problem: _Problem, cluster: float, effort: float) -> Array
                 f"{A.name} is an operator with {N:,} rows, and points can be chosen among at most "
                 f"{math.isqrt(_MAX_SCAN):,} without its diagonal: give it a `diagonal`"
             )
-    if not effort:
-        return np.zeros(N)
     rows = np.arange(N)
     if isinstance(D, base.Operator) and D.knows_diagonal:  # Each row costs a product.
         needed = _SCANS_PER_CLUSTER * max(effort, 1) * N / cluster
@@ -799,6 +922,7 @@ _STACK_ENTRIES = 2**20  # Supports are enumerated in stacks of this size: 8 MB.
 _STIFFNESS = 1000.0  # Of the penalty that holds W, beside the cost.
 _INDEPENDENT = 1e-9  # A new point's squared distance from the support, against a typical one.
 _SELECTION_MARGIN = 30.0  # Of equally good supports, it picks one whose noise is this much less.
+_SAME_COST = 1e-9  # Single points whose costs are this close tie.
 _TIED = 1e-12  # Added to a gap between eigenvalues, so that ties leave its inverse finite.
 _LEAST_BATCH_SHARE = 1 / 8  # Of a support, which keeps the time near N times its size squared.
 _POOL_PER_PICK = 8  # A batch is picked from so many of the best outsiders for each place.
@@ -832,8 +956,9 @@ class _PenalisedPencil:
         self.c = np.maximum(c, 0) + self.ridge_C
         self.d = d + (self.penalty**2).sum(axis=0) + self.ridge_D
         self.single_costs = np.where(self.c > self.noise, self.d / self.c, math.inf)
-        ties = np.isclose(self.single_costs, self.single_costs.min(), _INDEPENDENT, self.noise)
-        self.singles_tie = np.count_nonzero(ties) > 1  # As in CCA.
+        lowest = self.single_costs.min()
+        self.is_cheapest = np.isclose(self.single_costs, lowest, _SAME_COST, self.noise)
+        self.singles_tie = np.count_nonzero(self.is_cheapest) > 1  # As in CCA.
         self.floors = self.noise + _INDEPENDENT * self.c * self._spread()
 
     def _spread(self) -> float:
@@ -1738,6 +1863,11 @@ _FINALISTS = 4  # So many minima are kept, to perturb and to fall back on.
 _CORRECTION = 0.6  # The l1 norm that a typical point needs to meet one constraint, roughly.
 _JUMPS = (0.6, -0.6, 1e6)  # Weights that a perturbation tries, as multiples of |w|_2,
 _LEAST_JUMP = 0.15  # and the least that it accepts. A smaller one would descend straight back.
+_GROWING = 0.3  # The optimality that will do while a wide support still grows.
+_CHEAP = 40  # Up to this many weights, a Newton step costs less than a revision.
+_FEW = 0.1  # A support still grows while this share of its size wants to enter.
+_OVERGROWTH = 2  # Under `reduction` it grows until new weights are this far from paying.
+_PRUNE_AIM = 0.1  # The optimality at which the rounds of `reduction` are ranked.
 _PRUNED_SHARE = 0.1  # Of the weights, in each round of `reduction`.
 
 
@@ -1767,11 +1897,11 @@ def _best_minimum(ellipsoid: _Ellipsoid, start: Array, given: Array, options: _O
     search = _Search(ellipsoid, given, options)
     search.explore()
     finalists = [search.working_set.embed(minimum.iterate.y) for minimum in search.minima]
-    outcome = _first_sound(map(search.polish, finalists or [start[0]]))
     ritz = search.ritz[:, 0]  # With a small be, this may be better than any sparse point.
     is_trusted = problem.cancellation(ritz[0]) < _SUSPECT * search.free
-    if is_trusted and search.merit_of(ritz) < search.merit_of(outcome.point):
-        outcome = _first_sound(iter([search.polish(ritz[0]), outcome]))
+    if is_trusted and (not finalists or search.merit_of(ritz) < search.minima[0].merit):
+        finalists.insert(0, ritz[0])
+    outcome = _first_sound(map(search.polish, finalists or [start[0]]))
     for rival in [*search.best_single(), start]:  # No result may cost more than these do.
         if problem.undercuts(rival, outcome.point):
             outcome = search.polish(rival[0])
@@ -1811,6 +1941,7 @@ class _Search:
         self.corrections = _CORRECTION * math.sqrt(problem.N) * ellipsoid.normals
         self.minima: list[_Minimum] = []  # The best first.
         self.work, self.price = 0.0, _NONZERO_PRICE / max(options.effort, 1)
+        self.reduced_price = _REDUCED_PRICES[len(self.corrections) > 0] / max(options.effort, 1)
         given = _as_start(problem, given) * _is_sparse(given)
         self.starts = [given] if 0 < np.count_nonzero(given) <= _MAX_SUPPORT else []
         heights = np.where(self.single_costs < math.inf, self.ritz[1] ** 2 / c, 0)
@@ -1845,12 +1976,10 @@ class _Search:
             largest = _MAX_SEARCH_SET if problem.is_stored else 0  # A row costs a whole product.
             self._widen(min(int(math.sqrt(allowance / _WORK_PER_ENTRY)), largest))
         pairs = self.working_set.pairs(self.corrections, lowest, self.free)
-        rng = np.random.default_rng(0)
         while self.work < allowance:
             self._try(next(pairs))
-            if self.minima and self.work < allowance:  # Each has half the chance of the one before.
-                parent = self.minima[min(rng.geometric(0.5), len(self.minima)) - 1]
-                self._try(next(parent.perturbations))
+            if self.minima and self.work < allowance:
+                self._try(next(self.minima[0].perturbations))
 
     def best_single(self) -> list[Array]:
         """Return the cheapest single variable that is admissible, if any is."""
@@ -1866,6 +1995,8 @@ class _Search:
         # Newton's method would rest on a symmetric saddle, so begin a little to one side.
         y *= 1 + _ROUGH / max(math.sqrt(y @ y), 1) * np.sin(np.arange(problem.N))
         wanted, stop = y != 0, _Stop.ITERATION_LIMIT
+        aim = _GROWING if np.count_nonzero(y) > _CHEAP and self.options.Nit > 1 else _ROUGH * goal
+        best = math.inf
         for _ in range(self.options.Nit):
             if np.count_nonzero(y) > _MAX_SUPPORT:
                 stop = _Stop.TOO_WIDE
@@ -1873,7 +2004,7 @@ class _Search:
             if wanted[working_set.members].sum() < wanted.sum():
                 working_set = working_set.revised(wanted)
             iterate = working_set.enter(y[working_set.members])
-            end = working_set.descend(iterate, _ROUGH * goal, steps, limit)
+            end = working_set.descend(iterate, aim, steps, limit)
             if end.stop is not _Stop.STATIONARY:  # Noise in C may be the cause.
                 _check_precision(problem, working_set.blocks.C)
             if end.stop is _Stop.RUNAWAY:
@@ -1881,11 +2012,25 @@ class _Search:
                 break
             _remove_perturbation(iterate, problem.be)
             y, signs = working_set.embed(iterate.y), working_set.embed(iterate.signs)
+            count = np.count_nonzero(y)
+            if self.options.reduction:
+                merit = self.merit(
+                    end.cost, count, end.cancellation, self.reduced_price / _OVERGROWTH
+                )
+                if merit > best:
+                    break
+                best = merit
             point = problem.on_ellipsoid(y)
             excesses, optimality = _check(self.ellipsoid, point, signs)
             excesses[working_set.members] = np.minimum(excesses[working_set.members], 0)
             if excesses.max() > goal:
                 wanted = _recruit(signs != 0, excesses)
+                is_growing = np.count_nonzero(excesses > aim) > _FEW * count and count > _CHEAP
+                aim = _GROWING if is_growing else _ROUGH * goal
+            elif aim == _GROWING:
+                if self.options.reduction:
+                    break
+                aim = _ROUGH * goal
             elif end.stop is not _Stop.ITERATION_LIMIT:
                 if optimality <= _STATIONARY or stalled:
                     stop = _Stop.STATIONARY if optimality <= _STATIONARY else _Stop.STALLED
@@ -1899,11 +2044,11 @@ class _Search:
         problem, options, working_set = self.problem, self.options, self.working_set.revised(y != 0)
         goal = _ROUGH * options.goal(_STATIONARY)
         limit = max(self.limit, 2 * problem.cancellation(y))
-        price = _REDUCED_PRICES[len(self.corrections) > 0] / max(options.effort, 1)
+        price = self.reduced_price
         y, rounds, count = y[working_set.members], [], problem.N + 1
         while y.any():
             iterate = working_set.enter(y)
-            end = working_set.descend(iterate, goal, options.Nit_inner, limit, admit=False)
+            end = working_set.descend(iterate, _PRUNE_AIM, options.Nit_inner, limit, admit=False)
             _remove_perturbation(iterate, problem.be)
             if np.count_nonzero(y) >= count:  # The constraints need all that are left.
                 break
@@ -1911,9 +2056,16 @@ class _Search:
             has_small = _has_small(y * working_set.blocks.scale, options.tol[2])
             merit = self.merit(end.cost, count, end.cancellation, price)
             rounds.append((has_small, merit, count, iterate))
-            saliencies = working_set.saliencies(iterate, self.lowest)
-            y = _keep_largest(y, saliencies, int((1 - _PRUNED_SHARE) * count))
-        has_small, _, _, iterate = min(rounds)
+            if min(rounds)[:2] < (False, end.cost + problem.be * price * (len(iterate.basis) + 1)):
+                break
+            sizes = working_set.saliencies(iterate, self.lowest)
+            y = _keep_largest(y, sizes, int((1 - _PRUNED_SHARE) * count))
+        for _, _, _, iterate in sorted(rounds):
+            working_set.descend(iterate, goal, options.Nit_inner, limit, admit=False)
+            _remove_perturbation(iterate, problem.be)
+            has_small = _has_small(iterate.y * working_set.blocks.scale, options.tol[2])
+            if not has_small or min(rounds)[0]:
+                break
         point = problem.on_ellipsoid(working_set.embed(iterate.y))
         excesses = _check(self.ellipsoid, point, working_set.embed(iterate.signs))[0]
         optimality = excesses[point[0] != 0].max(initial=0)
@@ -1955,8 +2107,8 @@ class _Search:
         excesses = _check(self.ellipsoid, self.problem.on_ellipsoid(y), signs)[0]
         wanted = _recruit(signs != 0, excesses) | self._candidates(max(size, _FIRST_SET))
         wanted[old.members] = True
-        self.working_set, minima, self.minima = old.revised(wanted), self.minima, []
-        self._try_all([old.embed(minimum.iterate.y) for minimum in minima])
+        self.working_set, self.minima = old.revised(wanted), []
+        self._try_all([y])
 
     def _free_cancellation(self) -> float:
         """Allow for the starts, and for a generic admissible vector clear of C's main direction.
@@ -2035,8 +2187,7 @@ class _WorkingSet:
         """Move the iterate in place. Unless it may `admit` points, its support can only shrink."""
         blocks, total, aims = self.blocks, 0.0, (float(goal), float(limit), admit)
         while True:
-            potrf = _POTRF if np.count_nonzero(iterate.y) > _BLOCKED else _POTF2
-            stop, cost, ratio, taken, work = _newton_descent(blocks, iterate, aims, steps, potrf)
+            stop, cost, ratio, taken, work = _newton_descent(blocks, iterate, aims, steps)
             steps, total = steps - taken, total + work
             if stop != _PAUSED or not steps:
                 stops = _Stop.STATIONARY, _Stop.ITERATION_LIMIT, _Stop.STALLED, _Stop.RUNAWAY
@@ -2151,15 +2302,7 @@ _RUNAWAY = 2e4  # At this multiple of it, a descent is stopped. y'Cy still has n
 
 _ARRIVED, _PAUSED, _STALLED, _RAN_AWAY = range(4)  # How a descent can end.
 
-# LAPACK's Cholesky factorisations. Kernels take one as an argument, or numba could not cache them.
-_POTF2, _POTRF = (
-    ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 5)(
-        get_cython_function_address("scipy.linalg.cython_lapack", name)
-    )
-    for name in ("dpotf2", "dpotrf")
-)
-_BLOCKED = 300  # Below this size, dpotrf's threads contend with NumPy's, and add a third.
-_UPPER = ord("U")  # In Fortran's order, that is our lower triangle.
+_PANEL = 32  # Rows that a Cholesky factorisation works on at a time. They stay in the cache.
 
 
 class _Blocks(NamedTuple):
@@ -2249,7 +2392,7 @@ def _pivot_among(tableau: Array, basis: Array, row: int, points: Array, least: f
 
 @base.jit
 def _newton_descent(
-    blocks: _Blocks, iterate: _Iterate, aims: tuple[float, float, bool], steps: int, potrf: Any
+    blocks: _Blocks, iterate: _Iterate, aims: tuple[float, float, bool], steps: int
 ) -> tuple[int, float, float, int, float]:
     """Return how it ended, the cost and cancellation there, and the steps and work taken.
 
@@ -2283,7 +2426,7 @@ def _newton_descent(
         model = _newton_model(blocks, iterate, active, terms)
         free = len(model.normal)
         factor, step = np.empty((free, free)), np.empty(len(active))
-        shift = _convexify(model, shift, factor, potrf)
+        shift = _convexify(model, shift, factor)
         stops = _projected_search(model, factor, iterate, active, terms.gradient, step)
         gain = _search_line(blocks, iterate, active, terms, step)
         noise = blocks.rounding * (1 + abs(terms.quadratic)) * terms.cancellation
@@ -2421,7 +2564,9 @@ def _admit(
             end += 1
     if end == count and residual <= goal:
         return 0
-    size = min(end, count + 2 + count // 3)  # More at once only makes more of them leave again.
+    size = min(
+        end, count + 2 + (count - M) // 3
+    )  # More at once only makes more of them leave again.
     for place in range(count, size):
         best = place
         for a in range(place, end):
@@ -2447,7 +2592,7 @@ def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Ter
         drift[a] = terms.Dy[i] - quadratic * Cy[a] - be * ratio * scale[i] * (sign - ratio * w)
     for a in range(size):
         i, weight = active[a], be / terms.l2 * bend[a]
-        for b in range(size):
+        for b in range(size if a < M else a + 1):
             smooth = blocks.D[i, np.uintp(active[b])] - quadratic * blocks.C[i, np.uintp(active[b])]
             full[a, b] = smooth + weight * bend[b] - drift[a] * Cy[b] - Cy[a] * drift[b]
         full[a, a] -= be * (ratio * scale[i]) ** 2
@@ -2460,7 +2605,7 @@ def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Ter
             followers[b, a] = -iterate.tableau[b, active[M + a]]
             normal[a] += followers[b, a] * Cy[b]
             length += (followers[b, a] * scale[active[b]]) ** 2
-            _add(row, followers[b, a], full[b])
+            _add(row[: M + a + 1], followers[b, a], full[b])
         for b in range(a + 1):
             hessian[a, b] = row[M + b]
         for b in range(M):
@@ -2474,23 +2619,62 @@ def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Ter
 
 
 @base.inner
-def _convexify(model: _Model, last_shift: float, factor: Array, potrf: Any) -> float:
+def _convexify(model: _Model, last_shift: float, factor: Array) -> float:
     """Fill in the Cholesky factor, after the least shift that works. Return that shift."""
     shift = last_shift / _SHIFT_GROWTH if last_shift > _FIRST_SHIFT else 0.0
-    # A LAPACK with 32-bit integers uses their low halves, as numba's targets are little-endian.
-    triangle, size, failed = np.empty(1, np.intp), np.empty(1, np.intp), np.empty(1, np.intp)
-    triangle[0], size[0], failed[0] = _UPPER, len(factor), 0
     while shift < math.inf:
         for a in range(len(factor)):
             for b in range(a + 1):
                 factor[a, b] = model.hessian[a, b]
             factor[a, a] += shift * model.concavity[a] + _NOISE_MARGIN * base.EPS * factor[a, a]
-        order = size.ctypes.data
-        potrf(triangle.ctypes.data, order, factor.ctypes.data, order, failed.ctypes.data)
-        if not failed[0]:
+        if _factorise_in_place(factor):
             break
         shift = max(shift * _SHIFT_GROWTH, _FIRST_SHIFT)
     return shift
+
+
+@base.inner
+def _factorise_in_place(L: Array) -> bool:
+    """Turn a lower triangle into its Cholesky factor. Say whether it was positive definite.
+
+    A kernel could reach only SciPy's LAPACK, whose threads contend with NumPy's. That takes
+    three times as long, up to about a thousand rows.
+    """
+    for first in range(0, len(L), _PANEL):
+        stop = min(first + _PANEL, len(L))
+        for j in range(first):
+            for i in range(first, stop, 4):
+                _eliminate_in_four_rows(L, i, j)
+        for i in range(first, stop):
+            for j in range(first, i):
+                L[i, j] = (L[i, j] - _dot(L[j, :j], L[i])) / L[j, j]
+            square = L[i, i] - _dot(L[i, :i], L[i])
+            if not square > 0:
+                return False
+            L[i, i] = math.sqrt(square)
+    return True
+
+
+@base.inner
+def _eliminate_in_four_rows(L: Array, i0: int, j: int) -> None:
+    """Finish column j in four rows, which share each load. The last row stands in past the end."""
+    i1 = min(i0 + 1, len(L) - 1)
+    i2 = min(i0 + 2, len(L) - 1)
+    i3 = min(i0 + 3, len(L) - 1)
+    rest0 = L[i0, j]
+    rest1 = L[i1, j]
+    rest2 = L[i2, j]
+    rest3 = L[i3, j]
+    for k in range(j):
+        rest0 -= L[i0, k] * L[j, k]
+        rest1 -= L[i1, k] * L[j, k]
+        rest2 -= L[i2, k] * L[j, k]
+        rest3 -= L[i3, k] * L[j, k]
+    inverse = 1 / L[j, j]
+    L[i0, j] = rest0 * inverse
+    L[i1, j] = rest1 * inverse
+    L[i2, j] = rest2 * inverse
+    L[i3, j] = rest3 * inverse
 
 
 @base.inner
@@ -2591,7 +2775,7 @@ def _search_line(
 # from the caller's vector, which might be another eigenvector.
 
 _EIGENVECTOR = 1e-9  # The relative residual that counts as converged.
-_DIRECT = 200  # LAPACK is as quick with this few free dimensions, and needs no factor,
+_DIRECT = 100  # LAPACK is as quick with this few free dimensions, and needs no factor,
 _DIRECT_SHARE = 25  # or if one eigenvector in so many is wanted.
 _BLOCK_STEPS = 48  # Extensions in one iteration.
 _SPARE_ROWS = 8  # A restart keeps two rows for each wanted vector, and this many.
@@ -2599,6 +2783,9 @@ _SKETCH_SIZE = 16  # A sketch takes so many points, more if N is large, and at m
 _SKETCH_ERROR = 0.2  # The relative residual at which it stops.
 _PEAKS_SHARE = 0.4  # Of a shortlist of points, where some vectors peak. The rest is from all over.
 _RATE_STEPS = 3  # The rate of convergence is measured over so many.
+_CHEAP_FACTOR = 300  # Up to this size a dense factor costs no more than a step's Python,
+_CHEAP_STEPS = 3  # so sigma moves up to the eigenvalue after every so many steps.
+_SECOND_FACTOR = 4.0  # Convergence speeds up after a factor, so the next must save this much more.
 _SIGMA_GROWTH = 8.0  # While D - sigma * C is not definite, sigma moves this much further down,
 _SIGMA_TRIALS = 24  # up to so many times.
 _MAX_FACTOR = 12_000  # The largest dense factor: 1.2 GB.
@@ -2745,8 +2932,10 @@ class _Subspace:
         residuals, along = _project(np.array([DY - values[:, None] * CY, CY]), self.normals)
         # Each point is held to y'Cy = 1 and C-orthogonal to those before it, so multiples of their
         # Cy do not count. Rounding leaves large ones if the weights cancel.
-        frame = np.linalg.qr(along.T)[0]
-        rest = residuals - np.tril(residuals @ frame) @ frame.T
+        frame = np.linalg.qr(along.T)[0] if len(Y) > 1 else _unit_rows(along).T
+        rest = (
+            residuals - (np.tril(residuals @ frame) if len(Y) > 1 else residuals @ frame) @ frame.T
+        )
         length_Y, length_CY, length_DY, length = _lengths(np.array([Y, CY, DY, rest]))
         terms = length_DY + np.abs(values) * length_CY
         rounding = (precision.size_D + shift) * length_Y
@@ -2788,19 +2977,23 @@ class _Subspace:
 
     def _is_slow(self) -> bool:
         """Whether reaching the goal at the recent rate would cost more than a factor."""
+        if self.factoriser.is_cheap:
+            return len(self.history) >= _CHEAP_STEPS
         # A definite D nearly always needs a first factor, whereas kernel PCA only starts slowly.
         history, steps = self.history, _RATE_STEPS if self.ritz.values[0] < 0 or self.solve else 1
         if len(history) < steps + 2:
             return False
         rate = math.log(min(history[:-steps]) / min(history)) / steps
-        return math.log(history[-1]) > self.factoriser.cost * (rate + _TINY)
+        cost = self.factoriser.cost * (_SECOND_FACTOR if self.solve else 1)
+        return math.log(history[-1]) > cost * (rate + _TINY)
 
     def _factorise(self, value: float, distance: Any) -> None:
         """The lowest eigenvalue is below `value`, and probably within `distance` of it."""
         precision, shift, self.history = self.problem.precision, self.ritz.shift, []
         # The first factor keeps well clear of failing, and suits a definite D.
         distance = max(distance, precision.ridge(shift))
-        distance = distance if self.solve else abs(value) or distance
+        if not self.solve and not self.factoriser.is_cheap:
+            distance = abs(value) or distance
         for sigma in value - distance * _SIGMA_GROWTH ** np.arange(_SIGMA_TRIALS):
             if solve := self.factoriser.solver(-sigma, 1, precision.ridge(max(shift, abs(sigma)))):
                 self.solve = _within(solve, self.normals)
@@ -2898,6 +3091,7 @@ class _Factoriser:
         self.is_sparse = isinstance(problem.C, base.Sparse) and isinstance(problem.D, base.Sparse)
         largest = _MAX_FACTOR if problem.is_stored else _MAX_OPERATOR_FACTOR
         self.fits_densely = problem.N <= largest
+        self.is_cheap = problem.is_stored and not self.is_sparse and problem.N <= _CHEAP_FACTOR
 
     @cached_property
     def cost(self) -> float:
@@ -3577,6 +3771,12 @@ def _penalty(w: Array) -> float:
 def _add(target: Array, weight: float, row: Array) -> None:
     for j in range(len(target)):
         target[j] += weight * row[j]
+
+
+@base.inner
+def _scale(target: Array, factor: float) -> None:
+    for j in range(len(target)):
+        target[j] *= factor
 
 
 @base.jit

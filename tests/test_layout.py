@@ -26,7 +26,8 @@ def test_each_section_uses_only_the_sections_below_it():
     defined, used = {}, set()
     for statement in ast.parse(SOURCE).body:
         if section := bisect.bisect(list(HEADINGS), statement.lineno):
-            own = [statement.name] if hasattr(statement, "name") else names(statement, ast.Store)
+            is_definition = isinstance(statement, ast.FunctionDef | ast.ClassDef)
+            own = [statement.name] if is_definition else names(statement, ast.Store)
             defined |= {name: section for name in own if name.startswith("_")}
             used |= {(name, section) for name in names(statement, ast.Load)}
     assert not sorted((name, user) for name, user in used if defined.get(name, user) < user)

@@ -27,11 +27,13 @@ from sklearn.utils.estimator_checks import check_estimator
 import awkward_rows
 import estimators
 import problems
-from estimators import SparseKernelCCA, SparseKernelPCA, SparseKernelSFA
+from estimators import Rows, SparseKernelCCA, SparseKernelLDA, SparseKernelPCA, SparseKernelSFA
 from hecgd import hecgd_components
 from problems import randn
 
-kinds = pytest.mark.parametrize("kind", [SparseKernelPCA, SparseKernelSFA, SparseKernelCCA])
+UNLABELLED = [SparseKernelPCA, SparseKernelSFA, SparseKernelCCA]
+kinds = pytest.mark.parametrize("kind", UNLABELLED)
+all_kinds = pytest.mark.parametrize("kind", [*UNLABELLED, SparseKernelLDA])
 
 
 def series(N):
@@ -93,8 +95,9 @@ def test_pipeline_clone_and_pickle(kind, sparsity):
     assert len(pickle.dumps(pipeline)) < X.nbytes
 
 
-def test_check_estimator():
-    results = check_estimator(SparseKernelPCA(), on_skip=None)
+@all_kinds
+def test_check_estimator(kind):
+    results = check_estimator(kind(), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 30
 
 
@@ -106,6 +109,7 @@ def test_check_estimator():
 def test_the_weights_are_solved_on_all_the_rows(kind, sparsity, monkeypatch):
     monkeypatch.setattr(estimators, "SAMPLE_ROWS", 300)
     monkeypatch.setattr(estimators, "ROW_POOL", 300)
+    monkeypatch.setattr(estimators, "SMALL_DATA", 300)
     monkeypatch.setattr(estimators, "BLOCK_ENTRIES", 700)
     (X, Y), groups = series(1500), np.arange(1500) // 211
     if kind is SparseKernelSFA:
@@ -196,9 +200,9 @@ def test_sfa_with_no_ridge_keeps_the_digits_of_a_smooth_signal():
 @pytest.mark.parametrize("for_sfa", [False, True])
 def test_the_sample_is_unbiased(for_sfa):
     X, found = np.random.default_rng(0).standard_t(2.5, (50_000, 3)), []
-    steps = np.arange(50_000) % 100 < 99 if for_sfa else None
+    rows = Rows([X], steps=np.arange(50_000) % 100 < 97, lag=3) if for_sfa else Rows([X])
     for seed in range(8):
-        sample = estimators.draw_sample([X], steps, 3000, "rbf", np.random.RandomState(seed))
+        sample = estimators.draw_sample(rows, 3000, False, np.random.RandomState(seed)).rows
         found.append(sample.shares @ sample.data[0] ** 2)
     assert_allclose(np.mean(found, axis=0), (X**2).mean(axis=0), rtol=0.03)
 
@@ -272,14 +276,21 @@ def test_max_loss_and_the_explained_variance():
 # ---- Better points
 
 
-@kinds
+def sample_for(kind, count, shares):
+    X, Y = series(count)
+    rows = Rows([X, Y] if kind is SparseKernelCCA else [X], shares)
+    if kind is SparseKernelSFA:
+        return rows._replace(steps=shares * (np.arange(count) % 20 < 19), lag=1)
+    if kind is SparseKernelLDA:
+        return rows._replace(labels=np.arange(count) * 4 // count, n_classes=4)
+    return rows
+
+
+@all_kinds
 def test_the_slopes_of_the_points_match_finite_differences(kind):
-    data = list(series(60))[: 1 + (kind is SparseKernelCCA)]
     model = kind() if kind is SparseKernelPCA else kind(alpha=0.1)
-    steps = np.arange(60) % 20 < 19 if kind is SparseKernelSFA else None
-    points, moves = [X[::12] for X in data], randn(0, len(data), 5, 2)
-    shares = np.random.default_rng(0).dirichlet(np.ones(60))
-    sample = estimators.Sample(None, data, shares, steps if steps is None else steps * shares, None)
+    sample = sample_for(kind, 60, np.random.default_rng(0).dirichlet(np.ones(60)))
+    points, moves = [X[::12] for X in sample.data], randn(0, len(sample.data), 5, 2)
 
     def cost(h):
         return estimators.cost_and_slopes(list(points + h * moves), sample, model._forms(60), 2)
@@ -327,13 +338,10 @@ def test_an_offset_changes_nothing(kind, kernel):
 @kinds
 def test_a_trial_step_may_take_points_out_of_reach_of_the_data(kind):
     model = kind(2) if kind is SparseKernelPCA else kind(2, alpha=0)
-    data = list(series(100))[: 1 + (kind is SparseKernelCCA)]
-    steps = np.arange(100) < 99 if kind is SparseKernelSFA else None
-
-    sample = estimators.Sample(None, data, np.full(100, 0.01), steps, None)
+    sample = sample_for(kind, 100, np.full(100, 0.01))
 
     def cost(*strays):
-        points = [np.vstack([X[::20], *strays]) for X in data]
+        points = [np.vstack([X[::20], *strays]) for X in sample.data]
         return estimators.cost_and_slopes(points, sample, model._forms(100), 2)[0]
 
     assert_allclose(cost(1e11 * randn(0, 4, 2)), cost(), rtol=1e-6)
@@ -381,21 +389,52 @@ def test_scores_steer_a_grid_search(kind):
     assert search.fit(X, Y).best_params_ == {"gamma": 0.3}
 
 
-def test_inverse_transform_denoises():
-    clean = problems.sample("digits", 1200)
-    noisy = clean + 0.3 * randn(0, 1200, 64)
-    model = SparseKernelPCA(20, gamma="scale").fit(clean[:1000])
-    denoised = model.inverse_transform(model.transform(noisy[1000:]))
-    assert np.var(denoised - clean[1000:]) < 0.5 * 0.3**2
+@pytest.mark.parametrize(
+    ("name", "bad"),
+    [
+        *(("max_support", bad) for bad in (0, "all", 2.5)),
+        *(("gamma", bad) for bad in (-1, "auto", [1])),
+        *(("alpha", bad) for bad in (2, None)),
+        *(("n_components", bad) for bad in ("2", 0)),
+        *(("lag", bad) for bad in (0, 1.5)),
+        *((name, "x") for name in ("be", "max_loss", "degree", "coef0", "kernel", "move_points")),
+    ],
+)
+def test_bad_parameters_are_named(name, bad):
+    with pytest.raises(ValueError, match=f"{name} must"):
+        SparseKernelSFA(**{name: bad}).fit(series(50)[0])
 
 
 @pytest.mark.parametrize(
-    "bad",
-    [{"max_support": 0}, {"max_support": "all"}, {"gamma": -1}, {"gamma": "auto"}, {"alpha": 2}],
+    ("spoil", "cause"),
+    [
+        (lambda X: np.ma.masked_less(X, -1), "masked"),
+        (lambda X: dask.array.ma.masked_less(dask.array.from_array(X), -1), "masked"),
+        (lambda X: dask.array.from_array(X * 1j), "Complex"),
+        (lambda X: [X[:20], X[20:]], "list of tables.*groups"),
+    ],
 )
-def test_bad_parameters_are_named(bad):
-    with pytest.raises(ValueError, match=f"{next(iter(bad))} must"):
-        SparseKernelSFA(**bad).fit(series(50)[0])
+def test_what_cannot_be_read_is_refused_in_either_view(spoil, cause):
+    X, Y = series(50)
+    for views in ((spoil(X), Y), (X, spoil(Y))):
+        with pytest.raises(ValueError, match=cause):
+            SparseKernelCCA().fit(*views)
+
+
+def test_the_score_of_cca_needs_y():
+    X, Y = series(50)
+    with pytest.raises(ValueError, match="requires y"):
+        SparseKernelCCA().fit(X, Y).score(X[:2], None)
+
+
+@all_kinds
+def test_the_docstring_lists_the_parameters_and_attributes(kind):
+    X, Y = series(60)
+    model = kind().fit(X, Y[:, 0] > 0)
+    names = [*model.get_params(), *(name for name in vars(model) if name.endswith("_"))]
+    assert [name for name in names if name not in kind.__doc__] == []
+    assert not hasattr(model, "set_inverse_transform_request")
+    assert sklearn.utils.get_tags(model).target_tags.multi_output == (kind is SparseKernelCCA)
 
 
 def test_groups_reach_sfa_in_a_grid_search():

@@ -1,6 +1,7 @@
 """Estimators that earlier releases pickled. The files are never made again.
 
 Each holds a list of a fitted model, the views that it was then applied to, and their features.
+Beside it, from format 2 on, is what the other methods of those models gave in that release.
 """
 
 import pickle
@@ -8,6 +9,7 @@ import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from sklearn.base import clone
@@ -33,19 +35,32 @@ def test_a_stored_model_gives_the_same_features(version):
     entries = stored(version)
     assert len(entries) >= 12
     for model, views, features in entries:
-        assert_allclose(model.transform(*views), features, rtol=1e-9, atol=1e-11)
+        inputs = views[: len(model.views_)]  # Labels are not a view.
+        assert_allclose(model.transform(*inputs), features, rtol=1e-9, atol=1e-11)
         again = pickle.loads(pickle.dumps(model))
-        assert_allclose(again.transform(*views), features, rtol=1e-9, atol=1e-11)
+        assert_allclose(again.transform(*inputs), features, rtol=1e-9, atol=1e-11)
         assert clone(model).fit(*views).n_support_ > 0 and abs(model.score(*views)) > 0
 
 
-def test_the_map_back_lasts_too():
-    for version in (2, 3):
-        model, (X,), features = stored(version)[0]
-        assert (model.inverse_transform(features) - X).var() < 0.5 * X.var(axis=0).mean()
-    model, _, features = stored(1)[0]
-    with pytest.raises(ValueError, match="fit it again"):
-        model.inverse_transform(features)
+@pytest.mark.parametrize("version", range(2, estimators.MODEL_FORMAT + 1))
+def test_the_other_methods_give_the_same_too(version):
+    entries, outputs = stored(version), np.load(DATA / f"model_outputs_{version}.npz")
+    assert len(outputs) > len(entries)
+    for name, expected in outputs.items():
+        method, place = name.split()
+        model, views, features = entries[int(place)]
+        arguments = [features] if method == "inverse_transform" else views
+        for copy in (model, pickle.loads(pickle.dumps(model))):
+            assert_allclose(getattr(copy, method)(*arguments), expected, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("version", "method"), [(1, "inverse_transform"), *((v, "score_samples") for v in (1, 2, 3))]
+)
+def test_a_method_that_needs_what_was_not_stored_says_so(version, method):
+    model, (X,), _ = stored(version)[0]
+    with pytest.raises(ValueError, match=f"{method} needs: fit it again"):
+        getattr(model, method)(X)
 
 
 def test_a_later_format_is_refused():

@@ -1,12 +1,14 @@
 """The estimators against landmark models, in held-out quality and in time.
 
-python tests/benchmarks/landmarks.py [--only quality scale]
+python tests/benchmarks/landmarks.py [--only quality small scale]
 """
 
 import argparse
 import sys
 import time
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path += [str(ROOT), str(ROOT / "tests" / "helpers"), str(ROOT / "docs" / "examples")]
@@ -21,19 +23,23 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import scale as standardise
 
 import cases
+import estimators
 import problems
-from estimators import Expansion, SparseKernelCCA, SparseKernelPCA, SparseKernelSFA
+from estimators import SparseKernelCCA, SparseKernelPCA, SparseKernelSFA
 from measure import peak_megabytes, timed
 
 
 def on_landmarks(kind, choose):
     """The same estimator, with its choice of points replaced."""
 
+    def few_points(fit):
+        views = zip(fit.all_points, fit.rows.data, strict=True)
+        return [view.at(choose(X, fit.budget // len(fit.all_points))) for view, X in views]
+
     class Landmarks(kind):
-        def _few_points(self, views, data, sample, budget, rng):
-            points = [choose(X, budget // len(views)) for X in data]
-            pairs = zip(views, points, strict=True)
-            return [Expansion(np.full(len(Z), -1), Z, None, 0.0, v.kernel) for v, Z in pairs]
+        def fit(self, *views):
+            with mock.patch.object(estimators.Fit, "few_points", few_points):
+                return super().fit(*views)
 
     return Landmarks
 
@@ -137,10 +143,18 @@ def scale():
             print(f"{N:,} x 16, {name}: {timed(fit)[0]:.2f} s, {peak_megabytes(fit):.0f} MB")
 
 
+def small():
+    X = cases.patches("flower.jpg", 2000)
+    for N in (500, 2000):
+        for kind in (SparseKernelPCA, SparseKernelSFA, SparseKernelCCA):
+            views = np.hsplit(X[:N], 2) if kind is SparseKernelCCA else [X[:N]]
+            seconds, _ = timed(partial(kind().fit, *views))
+            print(f"{N:,} x 64, default {kind.__name__}: {seconds:.2f} s")
+
+
 if __name__ == "__main__":
+    groups = {group.__name__: group for group in (quality, small, scale)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--only", nargs="+", choices=["quality", "scale"], default=["quality", "scale"]
-    )
+    parser.add_argument("--only", nargs="+", choices=groups, default=groups)
     for name in parser.parse_args().only:
-        {"quality": quality, "scale": scale}[name]()
+        groups[name]()

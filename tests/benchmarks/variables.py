@@ -57,8 +57,8 @@ def odds(report):
         print(f"  {kind:18}", end="")
         for name, runs in row.items():
             gaps, seconds = np.array(runs).T
-            figures = f"{np.mean(gaps <= 0.01):4.0%} {gaps.mean():6.1%} {np.median(seconds) * 1e3:4.0f} ms"
-            print(f" | {name} {figures}", end="")
+            print(f" | {name} {np.mean(gaps <= 0.01):4.0%} {gaps.mean():6.1%}", end="")
+            print(f" {np.median(seconds) * 1e3:4.0f} ms", end="")
         print()
 
 

@@ -1861,12 +1861,13 @@ _MAX_SEARCH_SET = 1536  # Its blocks take 38 MB, and no longer stay in the cache
 _RECRUITS = 64  # A revision takes in this many points, and as many as the support has.
 _FINALISTS = 4  # So many minima are kept, to perturb and to fall back on.
 _CORRECTION = 0.6  # The l1 norm that a typical point needs to meet one constraint, roughly.
+_PAIR_ROWS = 96  # Pairs are priced for so many points at a time, which stay in the cache.
 _JUMPS = (0.6, -0.6, 1e6)  # Weights that a perturbation tries, as multiples of |w|_2,
 _LEAST_JUMP = 0.15  # and the least that it accepts. A smaller one would descend straight back.
 _GROWING = 0.3  # The optimality that will do while a wide support still grows.
 _CHEAP = 40  # Up to this many weights, a Newton step costs less than a revision.
 _FEW = 0.1  # A support still grows while this share of its size wants to enter.
-_OVERGROWTH = 2  # Under `reduction` it grows until new weights are this far from paying.
+_FINE_PRUNING = 128  # A round also drops half of the weights beyond this many, as steps are dear.
 _PRUNE_AIM = 0.1  # The optimality at which the rounds of `reduction` are ranked.
 _PRUNED_SHARE = 0.1  # Of the weights, in each round of `reduction`.
 
@@ -2014,9 +2015,7 @@ class _Search:
             y, signs = working_set.embed(iterate.y), working_set.embed(iterate.signs)
             count = np.count_nonzero(y)
             if self.options.reduction:
-                merit = self.merit(
-                    end.cost, count, end.cancellation, self.reduced_price / _OVERGROWTH
-                )
+                merit = self.merit(end.cost, count, end.cancellation, self.reduced_price)
                 if merit > best:
                     break
                 best = merit
@@ -2059,7 +2058,8 @@ class _Search:
             if min(rounds)[:2] < (False, end.cost + problem.be * price * (len(iterate.basis) + 1)):
                 break
             sizes = working_set.saliencies(iterate, self.lowest)
-            y = _keep_largest(y, sizes, int((1 - _PRUNED_SHARE) * count))
+            surplus = max(count - _FINE_PRUNING, 0)
+            y = _keep_largest(y, sizes, int((1 - _PRUNED_SHARE) * count) - surplus // 2)
         for _, _, _, iterate in sorted(rounds):
             working_set.descend(iterate, goal, options.Nit_inner, limit, admit=False)
             _remove_perturbation(iterate, problem.be)
@@ -2092,7 +2092,7 @@ class _Search:
     def _candidates(self, size: int) -> Array:
         """Mark about `size` points that could serve a new minimum."""
         problem, wanted = self.problem, np.zeros(self.problem.N, bool)
-        penalties = _corrected(1.0, _lengths(self.corrections.T), len(self.corrections))
+        penalties = _corrected(1, _lengths(self.corrections.T) ** 2, len(self.corrections))
         estimates = np.maximum(self.single_costs, self.lowest) + problem.be * penalties
         wanted[_largest(-estimates, int(_PEAKS_SHARE * size))] = True
         wanted[_shortlist(problem, self.ritz[1], size)] = True
@@ -2205,15 +2205,35 @@ class _WorkingSet:
         return _embed(saliencies, support, len(iterate.y))
 
     def pairs(self, corrections: Array, lowest: float, free: float) -> Iterator[_Iterate]:
-        """Yield, without end, each point with its best partner, the cheapest pair first."""
-        size, corrections = len(self.members), corrections[:, self.members]
-        partners, signs, costs = out = np.zeros((3, size))
-        gram = corrections.T @ corrections
-        C, D, be = self.blocks.C, self.blocks.D, self.blocks.be
-        _find_partners(C, D, be, gram, len(corrections), lowest, free, out)
-        for first in itertools.cycle(np.argsort(costs)):
-            y = np.zeros(size)
-            y[int(partners[first])], y[first] = signs[first], 1.0
+        """Yield, without end, each point with its best earlier partner, the cheapest pair first.
+
+        The weights that restore the constraints bring w'Dw up to the `lowest` eigenvalue at least.
+        """
+        C, D, _, be, _ = self.blocks
+        M = len(corrections)
+        gram = corrections[:, self.members].T @ corrections[:, self.members]
+        c = C.diagonal()
+        costs = np.maximum(D.diagonal() / c, lowest) + be * _corrected(1, gram.diagonal(), M)
+        partners = np.zeros(len(C), np.intp)
+        signs = np.zeros(len(C))
+        for first in range(0, len(C), _PAIR_ROWS):
+            rows = slice(first, first + _PAIR_ROWS)
+            index = np.arange(len(C))[: rows.stop]
+            least_squares = (c[rows, None] + c[index]) / free
+            least_squares[index[rows, None] <= index] = math.inf
+            for sign in (1, -1):
+                squares = _pair_forms(C, rows, sign)
+                trials = np.maximum(_pair_forms(D, rows, sign) / squares, lowest)
+                trials += be * _corrected(2, _pair_forms(gram, rows, sign) if M else 0.0, M)
+                trials[squares <= least_squares] = math.inf
+                gains = np.flatnonzero(trials.min(axis=1) < costs[rows])
+                partners[first + gains] = trials[gains].argmin(axis=1)
+                costs[first + gains] = trials[gains].min(axis=1)
+                signs[first + gains] = sign
+        for point in itertools.cycle(np.argsort(costs)):
+            y = np.zeros(len(C))
+            y[partners[point]] = signs[point]
+            y[point] = 1.0
             yield self.enter(y)
 
     def perturbations(self, iterate: _Iterate, free: float) -> Iterator[_Iterate]:
@@ -2240,35 +2260,17 @@ class _WorkingSet:
             yield moved
 
 
-@base.inner
-def _corrected(count: float, correction: Any, M: int) -> Any:
-    """The penalty of `count` unit weights, and M small ones with the l1 norm `correction`."""
-    return (count + correction) ** 2 / (count + correction**2 / (M + (M == 0)))
+def _corrected(count: int, square: Array | float, M: int) -> Array:
+    """The penalty of `count` unit weights, and M small ones whose l1 norm has this square."""
+    return (count + np.sqrt(np.abs(square))) ** 2 / (count + square / max(M, 1))
 
 
-@base.jit
-def _find_partners(
-    C: Array, D: Array, be: float, gram: Array, M: int, lowest: float, free: float, out: Array
-) -> None:
-    """Fill `out` with each point's cheapest earlier partner, its weight or 0, and their cost.
-
-    `gram` gives the squared l1 norm of the weights that restore the M constraints. They also
-    bring w'Dw up to the `lowest` admissible eigenvalue, at least.
-    """
-    partners, signs, costs = out[0], out[1], out[2]
-    c, d, g, trials = np.empty(len(C)), np.empty(len(C)), np.empty(len(C)), np.empty(len(C))
-    for i in range(len(C)):
-        c[i], d[i], g[i] = C[i, i], D[i, i], gram[i, i]
-        costs[i] = max(d[i] / c[i], lowest) + be * _corrected(1.0, math.sqrt(g[i]), M)
-        for sign in (1.0, -1.0):
-            for j in range(i):  # Free of branches, so that it vectorises.
-                square = c[i] + c[j] + 2 * sign * C[i, j]
-                cost = max((d[i] + d[j] + 2 * sign * D[i, j]) / square, lowest)
-                cost += be * _corrected(2.0, math.sqrt(abs(g[i] + g[j] + 2 * sign * gram[i, j])), M)
-                trials[j] = cost if square * free > c[i] + c[j] else math.inf
-            for j in range(i):
-                if trials[j] < costs[i]:
-                    partners[i], signs[i], costs[i] = j, sign, trials[j]
+def _pair_forms(A: Array, rows: slice, sign: int) -> Array:
+    """Return y'Ay for y = e_i + sign * e_j, with i among the rows and j up to the last of them."""
+    forms = 2 * sign * A[rows, : rows.stop]
+    forms += A.diagonal()[rows, None]
+    forms += A.diagonal()[: rows.stop]
+    return forms
 
 
 # ---- 8. be > 0: the active-set Newton descent ---------------------------------------------------
@@ -2302,6 +2304,7 @@ _RUNAWAY = 2e4  # At this multiple of it, a descent is stopped. y'Cy still has n
 
 _ARRIVED, _PAUSED, _STALLED, _RAN_AWAY = range(4)  # How a descent can end.
 
+_DIAGONAL_ROUNDING = 10 * base.EPS  # This share is added, so that rounding alone forces no shift.
 _PANEL = 32  # Rows that a Cholesky factorisation works on at a time. They stay in the cache.
 
 
@@ -2426,7 +2429,9 @@ def _newton_descent(
         model = _newton_model(blocks, iterate, active, terms)
         free = len(model.normal)
         factor, step = np.empty((free, free)), np.empty(len(active))
-        shift = _convexify(model, shift, factor)
+        shift = shift / _SHIFT_GROWTH if shift > _FIRST_SHIFT else 0.0
+        while shift < math.inf and not _factorise(model, shift, factor):
+            shift = max(shift * _SHIFT_GROWTH, _FIRST_SHIFT)
         stops = _projected_search(model, factor, iterate, active, terms.gradient, step)
         gain = _search_line(blocks, iterate, active, terms, step)
         noise = blocks.rounding * (1 + abs(terms.quadratic)) * terms.cancellation
@@ -2592,7 +2597,7 @@ def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Ter
         drift[a] = terms.Dy[i] - quadratic * Cy[a] - be * ratio * scale[i] * (sign - ratio * w)
     for a in range(size):
         i, weight = active[a], be / terms.l2 * bend[a]
-        for b in range(size if a < M else a + 1):
+        for b in range(size if M else a + 1):
             smooth = blocks.D[i, np.uintp(active[b])] - quadratic * blocks.C[i, np.uintp(active[b])]
             full[a, b] = smooth + weight * bend[b] - drift[a] * Cy[b] - Cy[a] * drift[b]
         full[a, a] -= be * (ratio * scale[i]) ** 2
@@ -2605,76 +2610,62 @@ def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Ter
             followers[b, a] = -iterate.tableau[b, active[M + a]]
             normal[a] += followers[b, a] * Cy[b]
             length += (followers[b, a] * scale[active[b]]) ** 2
-            _add(row[: M + a + 1], followers[b, a], full[b])
+            _add(row, followers[b, a], full[b])
         for b in range(a + 1):
             hessian[a, b] = row[M + b]
         for b in range(M):
-            _add(hessian[a, : a + 1], row[b], followers[b])
+            for c in range(a + 1):
+                hessian[a, c] += row[b] * followers[b, c]
         concavity[a] = be * ratio**2 * length
         stiffest = max(stiffest, abs(hessian[a, a]) + concavity[a])
     stiffest /= _dot(normal, normal)
     for a in range(free):
-        _add(hessian[a, : a + 1], stiffest * normal[a], normal)
+        weight = stiffest * normal[a]
+        for b in range(a + 1):
+            hessian[a, b] += weight * normal[b]
     return _Model(hessian, concavity, normal, followers)
 
 
 @base.inner
-def _convexify(model: _Model, last_shift: float, factor: Array) -> float:
-    """Fill in the Cholesky factor, after the least shift that works. Return that shift."""
-    shift = last_shift / _SHIFT_GROWTH if last_shift > _FIRST_SHIFT else 0.0
-    while shift < math.inf:
-        for a in range(len(factor)):
-            for b in range(a + 1):
-                factor[a, b] = model.hessian[a, b]
-            factor[a, a] += shift * model.concavity[a] + _NOISE_MARGIN * base.EPS * factor[a, a]
-        if _factorise_in_place(factor):
-            break
-        shift = max(shift * _SHIFT_GROWTH, _FIRST_SHIFT)
-    return shift
-
-
-@base.inner
-def _factorise_in_place(L: Array) -> bool:
-    """Turn a lower triangle into its Cholesky factor. Say whether it was positive definite.
+def _factorise(model: _Model, shift: float, L: Array) -> bool:
+    """Fill in the Cholesky factor of the shifted Hessian. Say whether that was definite.
 
     A kernel could reach only SciPy's LAPACK, whose threads contend with NumPy's. That takes
     three times as long, up to about a thousand rows.
     """
-    for first in range(0, len(L), _PANEL):
-        stop = min(first + _PANEL, len(L))
+    H = model.hessian
+    size = len(L)
+    for first in range(0, size, _PANEL):
+        stop = min(first + _PANEL, size)
         for j in range(first):
-            for i in range(first, stop, 4):
-                _eliminate_in_four_rows(L, i, j)
+            for i0 in range(first, stop, 4):  # Four rows share each load. The last may repeat.
+                i1 = min(i0 + 1, size - 1)
+                i2 = min(i0 + 2, size - 1)
+                i3 = min(i0 + 3, size - 1)
+                sum0 = sum1 = sum2 = sum3 = 0.0
+                for k in range(j):
+                    sum0 += L[i0, k] * L[j, k]
+                    sum1 += L[i1, k] * L[j, k]
+                    sum2 += L[i2, k] * L[j, k]
+                    sum3 += L[i3, k] * L[j, k]
+                inverse = 1 / L[j, j]
+                L[i0, j] = (H[i0, j] - sum0) * inverse
+                L[i1, j] = (H[i1, j] - sum1) * inverse
+                L[i2, j] = (H[i2, j] - sum2) * inverse
+                L[i3, j] = (H[i3, j] - sum3) * inverse
         for i in range(first, stop):
-            for j in range(first, i):
-                L[i, j] = (L[i, j] - _dot(L[j, :j], L[i])) / L[j, j]
-            square = L[i, i] - _dot(L[i, :i], L[i])
-            if not square > 0:
-                return False
-            L[i, i] = math.sqrt(square)
+            for j in range(first, i + 1):
+                rest = H[i, j]
+                for k in range(j):
+                    rest -= L[i, k] * L[j, k]
+                if j < i:
+                    L[i, j] = rest / L[j, j]
+                    continue
+                rest += shift * model.concavity[i] + _DIAGONAL_ROUNDING * H[i, i]
+                if not rest > 0:
+                    return False
+                L[i, i] = math.sqrt(rest)
     return True
-
-
-@base.inner
-def _eliminate_in_four_rows(L: Array, i0: int, j: int) -> None:
-    """Finish column j in four rows, which share each load. The last row stands in past the end."""
-    i1 = min(i0 + 1, len(L) - 1)
-    i2 = min(i0 + 2, len(L) - 1)
-    i3 = min(i0 + 3, len(L) - 1)
-    rest0 = L[i0, j]
-    rest1 = L[i1, j]
-    rest2 = L[i2, j]
-    rest3 = L[i3, j]
-    for k in range(j):
-        rest0 -= L[i0, k] * L[j, k]
-        rest1 -= L[i1, k] * L[j, k]
-        rest2 -= L[i2, k] * L[j, k]
-        rest3 -= L[i3, k] * L[j, k]
-    inverse = 1 / L[j, j]
-    L[i0, j] = rest0 * inverse
-    L[i1, j] = rest1 * inverse
-    L[i2, j] = rest2 * inverse
-    L[i3, j] = rest3 * inverse
 
 
 @base.inner
@@ -2694,11 +2685,11 @@ def _projected_search(
         step[a], moving[a] = 0.0, 1.0
     for a in range(free):
         stops[0, a] = model.normal[a]
-        rest[a] = (-gradient[active[M + a]] - _dot(factor[a, :a], rest)) / factor[a, a]
+        rest[a] = -gradient[active[M + a]]
+    _solve_lower(factor, rest)
     for count in range(1, most):
         stop, free_move = stops[count - 1], move[M:]
-        for a in range(free):
-            stop[a] = (stop[a] - _dot(factor[a, :a], stop)) / factor[a, a]
+        _solve_lower(factor, stop)
         for earlier in range(2 * count - 2):  # Twice, in case the first round cancels.
             row = stops[earlier % (count - 1)]
             _add(stop, -_dot(row, stop) / (_dot(row, row) + _TINY), row)
@@ -2707,7 +2698,9 @@ def _projected_search(
             free_move[a] = rest[a]
         for a in range(free - 1, -1, -1):
             free_move[a] *= moving[M + a] / factor[a, a]
-            _add(free_move[:a], -free_move[a], factor[a])
+            weight = free_move[a]
+            for b in range(a):
+                free_move[b] -= weight * factor[a, b]
         for row_index in range(M):
             move[row_index] = moving[row_index] * _dot(model.followers[row_index], free_move)
         blocking, reach = 0, 1.0
@@ -2723,6 +2716,16 @@ def _projected_search(
             rest[a] *= 1 - reach
             stops[count, a] = model.followers[blocking, a] if blocking < M else a == blocking - M
     return most
+
+
+@base.inner
+def _solve_lower(L: Array, v: Array) -> None:
+    """Solve with a lower triangle, in place."""
+    for i in range(len(v)):
+        rest = v[i]
+        for j in range(i):
+            rest -= L[i, j] * v[j]
+        v[i] = rest / L[i, i]
 
 
 @base.inner

@@ -43,7 +43,7 @@ from numba.extending import register_jitable
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["errsokm"]
 
 type Array = NDArray[Any]
@@ -72,7 +72,8 @@ def errsokm(w: Any, D: Any, be: Any) -> tuple[float, Array]:
         w, shape = as_vector(w, "w")
         be = as_nonnegative(be, "be")
         G = np.empty(len(w))
-        E = cost_and_gradient(w, as_matrix(D, "D", len(w)).times(w[None])[0], be, G)
+        (Dw,) = as_matrix(D, "D", len(w)).times(w[None])
+        E = cost_and_gradient(w, Dw, be, G)
     if not math.isfinite(E):  # Any bad entry ends up here, so good input pays for no search.
         require_finite(w, "w")
         if not w.any():
@@ -132,10 +133,13 @@ def as_matrix(value: Any, name: str, N: int | None = None) -> Matrix:
     elif scipy.sparse.issparse(value):
         kind = Sparse
     elif hasattr(value, "asformat") and value.ndim == 2 and value.fill_value == 0:
-        kind, value = Sparse, value.asformat("coo").to_scipy_sparse()  # From the package `sparse`.
+        kind = Sparse
+        value = value.asformat("coo").to_scipy_sparse()  # From the package `sparse`.
     else:
-        kind, value = Dense, as_array(value, name)
-        value = value.reshape(1, 1) if value.size == 1 else value
+        kind = Dense
+        value = as_array(value, name)
+        if value.size == 1:
+            value = value.reshape(1, 1)
     shape = value.shape
     if len(shape) != 2 or shape[0] != shape[1] or not shape[0]:
         raise ValueError(f"{name} must be a square matrix, not of shape {shape}")
@@ -144,7 +148,7 @@ def as_matrix(value: Any, name: str, N: int | None = None) -> Matrix:
     return kind(value, name)
 
 
-def require_real(dtype: np.dtype[Any], name: str) -> None:
+def require_real(dtype: np.dtype, name: str) -> None:
     if dtype.kind == "c":
         raise TypeError(f"{name} is complex: pass {name}.real if the imaginary part is rounding")
     if dtype.kind not in "fiub":
@@ -152,7 +156,7 @@ def require_real(dtype: np.dtype[Any], name: str) -> None:
         raise TypeError(f"{name} must hold real numbers, not values of dtype {dtype}{hint}")
 
 
-def spacing(dtype: np.dtype[Any]) -> float:
+def spacing(dtype: np.dtype) -> float:
     """Return the relative spacing of a dtype's values, once they are held in float64."""
     return float(np.finfo(dtype).eps) if dtype.kind == "f" and dtype.itemsize < 8 else EPS
 
@@ -191,13 +195,15 @@ class Matrix:
     otherwise it has the right magnitude. `asymmetry` is |A - A'| / |A|, once `scan` has run.
     """
 
-    A: Any
-    name: str
-    N: int
-    spacing: float  # The relative spacing of the values, by their dtype.
     product_error = EPS  # The relative rounding in a product.
     asymmetry = math.inf
     knows_diagonal = True
+
+    def __init__(self, name: str, N: int, dtype: np.dtype) -> None:
+        self.name = name
+        self.N = N
+        self.spacing = spacing(dtype)  # The relative spacing of the values.
+        self._known_radii: dict[tuple[int, int], Array] = {}
 
     @cached_property
     def diagonal(self) -> Array:
@@ -241,10 +247,6 @@ class Matrix:
             self._known_radii[key] = self._radii(rows, weights, count)
         return self._known_radii[key]
 
-    @cached_property
-    def _known_radii(self) -> dict[tuple[int, int], Array]:
-        return {}
-
     def _radii(self, rows: Array, weights: Array, count: int) -> Array:
         radii = np.zeros(self.N)
         diagonal = np.zeros(self.N)
@@ -282,7 +284,7 @@ class Matrix:
 
 class Dense(Matrix):
     def __init__(self, A: Array, name: str) -> None:
-        self.name, self.N, self.spacing = name, len(A), spacing(A.dtype)
+        super().__init__(name, len(A), A.dtype)
         A = A.astype(np.float64, copy=False)
         flags = A.flags
         if flags.f_contiguous:
@@ -304,12 +306,13 @@ class Dense(Matrix):
             return Y
         if symmetric and len(X) > _BLAS_VECTORS:
             return X @ self.A
-        return self._sweep(X, symmetric, _NO_BOUNDS)[0][0]
+        (Y, _), _ = self._sweep(X, symmetric, _NO_BOUNDS)
+        return Y
 
     def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
         (Y, skew), exceeded = self._sweep(X, False, bounds)
         require_finite(Y, self.name)
-        self.asymmetry = _relative(skew[0], Y[0], weights)
+        self.asymmetry = _relative(skew[0] * weights, Y[0] * weights)
         return Y, exceeded
 
     def rows(self, index: Array | slice) -> Array:
@@ -324,26 +327,28 @@ class Dense(Matrix):
 
     def _sweep(self, X: Array, triangle: bool, bounds: Array) -> tuple[Array, bool]:
         """Run `_sweep_rows` over all rows, on two threads if there is enough to read."""
-        N, out = self.N, np.zeros((2, *X.shape))
+        N = self.N
+        out = np.zeros((2, *X.shape))
         if N * N < _THREADED:
             return out, _sweep_rows(self.A, X, out, 0, N, triangle, bounds)
-        # A thread that ends with the call is safe under fork and under callers' threads.
         split = int(N * (_HALF_TRIANGLE if triangle else 0.5))
-        other, found = np.zeros(out.shape), []
+        top = np.zeros(out.shape)
+        exceeded = []
 
-        def sweep_top() -> None:
-            found.append(_sweep_rows(self.A, X, other, 0, split, triangle, bounds))
+        def sweep(out: Array, first: int, stop: int) -> None:
+            exceeded.append(_sweep_rows(self.A, X, out, first, stop, triangle, bounds))
 
-        thread = threading.Thread(target=sweep_top)
+        # A thread that ends with the call is safe under fork and under callers' threads.
+        thread = threading.Thread(target=sweep, args=(top, 0, split))
         thread.start()
-        exceeded = _sweep_rows(self.A, X, out, split, N, triangle, bounds)
+        sweep(out, split, N)
         thread.join()
-        return out + other, found[0] or exceeded
+        return out + top, any(exceeded)
 
 
 class Sparse(Matrix):
-    def __init__(self, A: Any, name: str) -> None:
-        self.name, self.N, self.spacing = name, A.shape[0], spacing(A.dtype)
+    def __init__(self, A: scipy.sparse.sparray, name: str) -> None:
+        super().__init__(name, A.shape[0], A.dtype)
         require_real(A.dtype, name)
         if A.format not in ("csr", "csc") or A.dtype != np.float64 or not A.has_canonical_format:
             A = A.copy().astype(np.float64).tocsr()  # SciPy tidies in place, so copy first.
@@ -360,8 +365,10 @@ class Sparse(Matrix):
 
     def scan(self, X: Array, weights: Array, bounds: Array = _NO_BOUNDS) -> tuple[Array, bool]:
         require_finite(self.A.data, self.name)
-        product = self.A @ X[0]
-        self.asymmetry = _relative((product - self.A.T @ X[0]) / 2, product, weights)
+        generic = X[0]
+        product = self.A @ generic
+        skew = (product - self.A.T @ generic) / 2
+        self.asymmetry = _relative(skew * weights, product * weights)
         if not len(bounds):
             return self.times(X), False
         limits = np.repeat(bounds, np.diff(self.A.indptr)) * bounds[self.A.indices]
@@ -373,8 +380,11 @@ class Sparse(Matrix):
             return block
         return (block + self.A[columns][:, rows].toarray().T) / 2
 
+    def symmetric_part(self) -> scipy.sparse.csr_array:
+        return scipy.sparse.csr_array(self.A if self.is_symmetric else (self.A + self.A.T) / 2)
+
     def _radii(self, rows: Array, weights: Array, count: int) -> Array:
-        A = self.A if self.is_symmetric else (self.A + self.A.T) / 2
+        A = self.symmetric_part()
         is_off_diagonal = A.indices != np.repeat(np.arange(self.N), np.diff(A.indptr))
         entries = np.where(is_off_diagonal, A.data * weights[A.indices], 0)
         return _sums_of_largest(entries, A.indptr.astype(np.intp), count)
@@ -387,25 +397,32 @@ class Operator(Matrix):
     """Anything with `shape` and `matvec`. Four generic products show how it behaves."""
 
     def __init__(self, A: Any, name: str) -> None:
-        self.A, self.name, self.N = A, name, int(A.shape[0])
+        super().__init__(name, int(A.shape[0]), np.dtype(getattr(A, "dtype", float)))
+        self.A = A
         self.given_diagonal = getattr(A, "diagonal", None)
         self.knows_diagonal = self.given_diagonal is not None or self.N <= _SMALL_OPERATOR
-        self.spacing = spacing(np.dtype(getattr(A, "dtype", float)))
-        X, self.takes_blocks = generic_vectors(3, self.N), hasattr(A, "matmat")
-        summed = self._apply(X.sum(axis=0, keepdims=True))[0]
+        self.takes_blocks = hasattr(A, "matmat")
+        X = generic_vectors(3, self.N)
+        (summed,) = self._apply(X.sum(axis=0, keepdims=True))
+
+        def products() -> tuple[Array, float]:
+            Y = self._apply(X)
+            return Y, _relative(Y.sum(axis=0) - summed, Y)
+
         nonlinearity = math.inf
         # SciPy's default matmat fails on a matvec that wants flat vectors, or reuses its output.
         with suppress(ValueError):
-            nonlinearity = _relative((Y := self._apply(X)).sum(axis=0) - summed, Y, 1.0)
+            Y, nonlinearity = products()
         if not nonlinearity < _NONLINEAR:
             self.takes_blocks = False
-            nonlinearity = _relative((Y := self._apply(X)).sum(axis=0) - summed, Y, 1.0)
+            Y, nonlinearity = products()
         if not nonlinearity < _NONLINEAR:
             raise ValueError(f"{name} is an operator that is not linear: A(x + y) is not Ax + Ay")
+
         self.product_error = max(nonlinearity, EPS)
         self.row_length = float(np.linalg.norm(Y) / np.linalg.norm(X))
         forms = X @ Y.T  # x'Ay - y'Ax shows the asymmetry, with no need of rmatvec.
-        self.asymmetry = _relative(forms - forms.T, np.linalg.norm(Y), 1.0)
+        self.asymmetry = _relative(forms - forms.T, float(np.linalg.norm(Y)))
 
     @property
     def is_symmetric(self) -> bool:
@@ -421,7 +438,7 @@ class Operator(Matrix):
         if given is None:
             groups = np.array_split(np.arange(self.N), 1 + self.N // self.rows_at_a_time)
             return np.concatenate([self.block(group, group).diagonal().copy() for group in groups])
-        diagonal = as_vector(given() if callable(given) else given, f"{self.name}.diagonal")[0]
+        diagonal, _ = as_vector(given() if callable(given) else given, f"{self.name}.diagonal")
         if len(diagonal) != self.N:
             raise ValueError(f"{self.name}.diagonal must give {self.N} numbers")
         return diagonal
@@ -480,9 +497,10 @@ def _sums_of_largest(entries: Array, bounds: Array, count: int) -> Array:
     return sums
 
 
-def _relative(part: Any, whole: Any, weights: Any) -> float:
-    part, whole = np.abs(part * weights).max(), np.abs(whole * weights).max()
-    return float(part / max(part, whole)) if part else 0.0
+def _relative(part: Array, whole: Array | float) -> float:
+    """Return the part's largest magnitude as a share of the whole's, up to 1."""
+    largest = np.abs(part).max()
+    return float(largest / max(largest, np.abs(whole).max())) if largest else 0.0
 
 
 # ---- Kernels ------------------------------------------------------------------------------------
@@ -490,8 +508,12 @@ def _relative(part: Any, whole: Any, weights: Any) -> float:
 
 # These two fastmath flags let sums vectorise, and still let NaN and Inf through. Nothing calls the
 # C wrapper, and it takes time to compile.
-_JIT_OPTIONS: Any = {"nogil": True, "fastmath": {"reassoc", "contract"}, "error_model": "numpy"}
-_JIT_OPTIONS["no_cfunc_wrapper"] = True
+_JIT_OPTIONS: dict[str, Any] = {
+    "nogil": True,
+    "fastmath": {"reassoc", "contract"},
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+}
 
 # For what only kernels need compiled. It saves the wrapper through which Python would call it.
 inner = register_jitable(**_JIT_OPTIONS)
@@ -500,21 +522,22 @@ inner = register_jitable(**_JIT_OPTIONS)
 class _OptionalCache(FunctionCache):
     """numba's own cache fails the call over a damaged file or a full disk."""
 
-    def load_overload(self, *arguments: Any) -> Any:
+    def load_overload(self, *arguments: object) -> object:
         return self._attempt(super().load_overload, *arguments)
 
-    def save_overload(self, *arguments: Any) -> None:
+    def save_overload(self, *arguments: object) -> None:
         self._attempt(super().save_overload, *arguments)
 
-    def _attempt(self, action: Callable[..., Any], *arguments: Any) -> Any:
+    def _attempt(self, action: Callable[..., object], *arguments: object) -> object:
         try:
             return action(*arguments)
         except Exception:  # Unpickling can raise anything.
             with suppress(OSError):  # The index may be damaged, or name stale machine code.
                 self.flush()
+            return None
 
 
-def jit(function: Callable[..., Any]) -> Any:
+def jit[Function: Callable[..., object]](function: Function) -> Function:
     """Compile on first use, and cache on disk where that is possible.
 
     A kernel that Python calls returns plain scalars only, because numba mishandles Ctrl-C while it
@@ -523,7 +546,7 @@ def jit(function: Callable[..., Any]) -> Any:
     """
     # A cache entry names its module, so each import name needs its own cache files.
     function.__qualname__ = f"{function.__module__}.{function.__name__}"
-    kernel = numba.njit(**_JIT_OPTIONS)(function)
+    kernel: Any = numba.njit(**_JIT_OPTIONS)(function)
     with suppress(Exception):  # There is no folder to cache in, or numba misreads the path.
         kernel._cache = _OptionalCache(function)
     return kernel
@@ -547,7 +570,8 @@ def cost_and_gradient(w: Array, Dw: Array, be: float, G: Array) -> float:
 def _gather(A: Array, rows: Array, columns: Array, symmetric: bool, block: Array) -> None:
     for a in range(len(rows)):
         for b in range(len(columns)):
-            i, j = rows[a], columns[b]
+            i = rows[a]
+            j = columns[b]
             block[a, b] = A[i, j] if symmetric else (A[i, j] + A[j, i]) / 2
 
 
@@ -587,34 +611,51 @@ def _sweep_rows(
 ) -> bool:
     """Read rows first:stop of A once, and fill zeroed `out` with their share of two products.
 
-    out[0] gets X @ (A + A')/2 and out[1] gets X @ (A' - A)/2. With `triangle`, A is symmetric,
-    only its lower half is read, and out[1] is scratch. Return whether `bounds` was exceeded.
+    Those are X @ (A + A')/2 and X @ (A' - A)/2. With `triangle`, A is symmetric, only its lower
+    half is read, and the second is scratch. Return whether any `bounds` were exceeded.
     """
-    N, exceeded = len(A), 0
-    for i in range(first, stop, 4):
-        # Four rows share each load and store. Rows past the end repeat row i with no weight.
-        live = min(4, stop - i)
-        i1, i2, i3 = i + (live > 1), i + 2 * (live > 2), i + 3 * (live > 3)
+    N = len(A)
+    by_rows = out[0]
+    by_columns = out[1]
+    exceeded = 0
+    for i0 in range(first, stop, 4):
+        # Four rows share each load and store. Rows past the end repeat row i0 with no weight.
+        end = min(i0 + 4, stop)
+        i1 = i0 + 1 if i0 + 1 < end else i0
+        i2 = i0 + 2 if i0 + 2 < end else i0
+        i3 = i0 + 3 if i0 + 3 < end else i0
         for v in range(len(X)):
-            x0, x1 = X[v, i], X[v, i1] * (live > 1)
-            x2, x3 = X[v, i2] * (live > 2), X[v, i3] * (live > 3)
+            x0 = X[v, i0]
+            x1 = X[v, i1] if i1 > i0 else 0.0
+            x2 = X[v, i2] if i2 > i0 else 0.0
+            x3 = X[v, i3] if i3 > i0 else 0.0
             y0 = y1 = y2 = y3 = 0.0
-            for j in range(i if triangle else N):
-                a0, a1, a2, a3, x = A[i, j], A[i1, j], A[i2, j], A[i3, j], X[v, j]
+            for j in range(i0 if triangle else N):
+                a0, a1, a2, a3 = A[i0, j], A[i1, j], A[i2, j], A[i3, j]
+                x = X[v, j]
                 y0 += a0 * x
                 y1 += a1 * x
                 y2 += a2 * x
                 y3 += a3 * x
-                out[1, v, j] += a0 * x0 + a1 * x1 + a2 * x2 + a3 * x3
-            for j in range(i, i + live * triangle):  # The square on the diagonal.
-                out[1, v, j] += A[i, j] * x0 + A[i1, j] * x1 + A[i2, j] * x2 + A[i3, j] * x3
-            out[0, v, i3], out[0, v, i2], out[0, v, i1], out[0, v, i] = y3, y2, y1, y0
-        for row in range(i, i + live * (len(bounds) > 0)):
-            for j in range(row):
-                exceeded += abs(A[row, j]) > bounds[row] * bounds[j]
+                by_columns[v, j] += a0 * x0 + a1 * x1 + a2 * x2 + a3 * x3
+            if triangle:
+                for j in range(i0, end):  # The square on the diagonal.
+                    by_columns[v, j] += (
+                        A[i0, j] * x0 + A[i1, j] * x1 + A[i2, j] * x2 + A[i3, j] * x3
+                    )
+            by_rows[v, i3] = y3
+            by_rows[v, i2] = y2
+            by_rows[v, i1] = y1
+            by_rows[v, i0] = y0
+        if len(bounds):
+            for i in range(i0, end):
+                for j in range(i):  # A count vectorises, where a return would not.
+                    exceeded += 1 if abs(A[i, j]) > bounds[i] * bounds[j] else 0
+
     for v in range(len(X)):
         for j in range(N):
-            left, right = out[0, v, j], out[1, v, j]
-            out[0, v, j] = left + right if triangle else (left + right) / 2
-            out[1, v, j] = (left - right) / 2
+            left = by_rows[v, j]
+            right = by_columns[v, j]
+            by_rows[v, j] = left + right if triangle else (left + right) / 2
+            by_columns[v, j] = (left - right) / 2
     return exceeded > 0

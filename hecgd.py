@@ -49,11 +49,11 @@ import itertools
 import math
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import scipy.sparse
@@ -68,13 +68,14 @@ if __package__ and not TYPE_CHECKING:  # mypy cannot check a relative import in 
 else:
     import errsokm as base  # type: ignore[import-not-found, unused-ignore]
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = ["Components", "ConvergenceWarning", "Result", "hecgd", "hecgd_components"]
 
 type Array = NDArray[Any]
-type _Cost = Callable[[Array], tuple[float, Array]]
-type _Basis = tuple[Array, Array]  # The basic points, and the tableau.
-type _Solver = Callable[[Array], Array]
+type _Cost = Callable[[Array], tuple[float, Array]]  # A user's cost and gradient, at some weights.
+type _Solver = Callable[[Array], Array]  # It solves a linear system for each row.
+
+_UNSET = sentinel("_UNSET")  # A keyword that leaves its field to `opt`, or to the default.
 
 
 # ---- 1. Public interface ------------------------------------------------------------------------
@@ -101,7 +102,7 @@ class Result:
     def __getitem__(self, index: Any) -> Any:
         return tuple(self)[index]
 
-    def __array__(self, *args: Any, **kwargs: Any) -> Array:
+    def __array__(self, *args: object, **kwargs: object) -> Array:
         raise TypeError("hecgd returns (w, elg, plg): write hecgd(...).w for the weights alone")
 
     def __repr__(self) -> str:
@@ -127,7 +128,26 @@ class Components:
         )
 
 
-def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fields: Any) -> Result:
+def hecgd(
+    w: Any,
+    C: Any,
+    D: Any,
+    be: Any,
+    W: Any = None,
+    opt: Any = None,
+    *,
+    method: Any = _UNSET,
+    effort: Any = _UNSET,
+    Nit: Any = _UNSET,
+    Nit_inner: Any = _UNSET,
+    Nit_restart: Any = _UNSET,
+    reduction: Any = _UNSET,
+    tol: Any = _UNSET,
+    verbose: Any = _UNSET,
+    symmetry: Any = _UNSET,
+    errfun: Any = _UNSET,
+    **misspelt: Any,
+) -> Result:
     """Minimise ``w'Dw + be * |w|_1^2 / |w|_2^2`` subject to ``w'Cw = 1`` and ``w'CW = 0``.
 
     Parameters
@@ -178,19 +198,38 @@ def hecgd(w: Any, C: Any, D: Any, be: Any, W: Any = None, opt: Any = None, **fie
     ConvergenceWarning
         If "auto" reaches a limit, stalls or finds no minimum. The point is still admissible.
     """
+    keywords = dict(
+        method=method,
+        effort=effort,
+        Nit=Nit,
+        Nit_inner=Nit_inner,
+        Nit_restart=Nit_restart,
+        reduction=reduction,
+        tol=tol,
+        verbose=verbose,
+        symmetry=symmetry,
+        errfun=errfun,
+        **misspelt,
+    )
     with np.errstate(all="ignore"):  # The caller's np.seterr must not change the outcome.
-        options = _read_options(opt, fields)
+        options = _read_options(opt, keywords)
         start, shape = _read_start(w)
         W = _read_constraints(W, len(start))
         problem, starts = _read_problem(C, D, be, options.errfun, shape, start[None])
 
         def solve(problem: _Problem) -> _Log:
-            return _solve(_constrain(problem, W), starts[:, 0], options)
+            return _solve(_constrain(problem, W), starts[0], options)
 
         log = _at_its_precision(solve, problem)
     _report("hecgd", log, options)
-    w, elg, plg = log.points[-1].reshape(shape), np.array(log.costs), np.array(log.points).T
-    return Result(w, elg, plg, log.stop in _CONVERGED, log.message, log.optimality)
+    return Result(
+        w=log.w.reshape(shape),
+        elg=np.array(log.costs),
+        plg=np.array(log.points).T,
+        converged=log.converged,
+        message=log.message,
+        optimality=log.optimality,
+    )
 
 
 def hecgd_components(
@@ -205,13 +244,23 @@ def hecgd_components(
     max_support: Any = None,
     max_loss: Any = None,
     rng: Any = None,
-    **fields: Any,
+    method: Any = _UNSET,
+    effort: Any = _UNSET,
+    Nit: Any = _UNSET,
+    Nit_inner: Any = _UNSET,
+    Nit_restart: Any = _UNSET,
+    reduction: Any = _UNSET,
+    tol: Any = _UNSET,
+    verbose: Any = _UNSET,
+    symmetry: Any = _UNSET,
+    errfun: Any = _UNSET,
+    **misspelt: Any,
 ) -> Components:
     """Find several components, each C-orthogonal to those before it.
 
     Parameters
     ----------
-    C, D, be, opt, **fields
+    C, D, be, opt, and the fields from `method` on
         As for `hecgd`. `verbose` prints one line for each component.
     n_components : int
         At most the rank of C.
@@ -234,70 +283,92 @@ def hecgd_components(
     Components
         With the attributes `W`, `costs`, `support` and `converged`.
     """
+    keywords = dict(
+        method=method,
+        effort=effort,
+        Nit=Nit,
+        Nit_inner=Nit_inner,
+        Nit_restart=Nit_restart,
+        reduction=reduction,
+        tol=tol,
+        verbose=verbose,
+        symmetry=symmetry,
+        errfun=errfun,
+        **misspelt,
+    )
     with np.errstate(all="ignore"):
-        options = _read_options(opt, fields)
+        options = _read_options(opt, keywords)
         matrix = base.as_matrix(C, "C")
-        if (count := _read_count(n_components, "n_components", 1)) > matrix.N:
-            raise ValueError(f"n_components is {count}, but the rank of C is at most {matrix.N}")
-        each, shared, loss = _read_limits(max_nonzero, max_support, max_loss, count, matrix.N)
-        W = _read_constraints(W, matrix.N)
-        starts = np.random.default_rng(0 if rng is None else rng).standard_normal((count, matrix.N))
-        problem, _ = _read_problem(matrix, D, be, options.errfun, (matrix.N,), starts[:0])
-        _refuse_conflicts(loss, shared, each, problem.be, options)
-        deflation = _Deflation(_solve, replace(options, verbose=False), each)
+        N = matrix.N
+        count = _read_count(n_components, "n_components", 1)
+        if count > N:
+            raise ValueError(f"n_components is {count}, but the rank of C is at most {N}")
+        limits = _read_limits(max_nonzero, max_support, max_loss, count, N)
+        W = _read_constraints(W, N)
+        starts = np.random.default_rng(0 if rng is None else rng).standard_normal((count, N))
+        problem, _ = _read_problem(matrix, D, be, options.errfun, (N,), np.empty((0, N)))
+        _refuse_conflicts(limits, problem.be, options)
+        deflation = _Deflation(_solve, replace(options, verbose=False), limits.max_nonzero)
 
         def solve(problem: _Problem) -> list[_Log]:
             ellipsoid = _constrain(problem, W)
-            if loss is not None:
-                return deflation.within_a_loss(ellipsoid, starts, loss)
-            if shared and shared < problem.N:
-                return deflation.on_few_points(ellipsoid, starts, shared, "max_support")
+            if limits.max_loss is not None:
+                return deflation.within_a_loss(ellipsoid, starts, limits.max_loss)
+            if limits.max_support and limits.max_support < N:
+                return deflation.on_few_points(ellipsoid, starts, limits.max_support, "max_support")
             return deflation.freely(ellipsoid, starts)
 
         logs = _at_its_precision(solve, problem)
     for number, log in enumerate(logs, 1):
         _report(f"hecgd component {number} of {count}", log, options)
-    W, costs = np.array([log.points[-1] for log in logs]).T, [log.costs[-1] for log in logs]
-    converged = all(log.stop in _CONVERGED for log in logs)
-    return Components(W, np.array(costs), np.flatnonzero(W.any(axis=1)), converged)
+    components = np.array([log.w for log in logs]).T
+    return Components(
+        W=components,
+        costs=np.array([log.cost for log in logs]),
+        support=np.flatnonzero(components.any(axis=1)),
+        converged=all(log.converged for log in logs),
+    )
 
 
 def _report(title: str, log: _Log, options: _Options) -> None:
     if options.verbose:
         print(f"{title}: {log.summary()}. {log.message}", flush=True)
-    if options.method == "auto" and log.stop not in _CONVERGED:
+    if options.method == "auto" and not log.converged:
         warnings.warn(f"{title}: {log.message}", ConvergenceWarning, stacklevel=3)
 
 
-def _solve(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
-    """Find one component. `start` is a point that need not be admissible."""
-    problem, entered = ellipsoid.problem, ellipsoid.enter(start)
+def _solve(ellipsoid: _Ellipsoid, given: _Point, options: _Options) -> _Log:
+    """Find one component. The `given` start need not be admissible."""
+    problem = ellipsoid.problem
+    start = ellipsoid.enter(given)
     if options.method == "classic":
-        log = _minimise_classic(ellipsoid, entered, options)
+        log = _minimise_classic(ellipsoid, start, options)
     elif problem.be:
-        log = _minimise_sparse(ellipsoid, entered, start[0], options)
+        log = _minimise_sparse(ellipsoid, start, given.y, options)
     else:
         minimise = _minimise_quasi_newton if problem.cost else _minimise_davidson
-        log = minimise(ellipsoid, entered, options)
+        log = minimise(ellipsoid, start, options)
         if options.reduction:
             _reduce_and_resolve(ellipsoid, options, log)
-    if options.reduction and log.stop in _CONVERGED and _has_small(log.points[-1], options.tol[2]):
+    if options.reduction and log.converged and _has_small(log.w, options.tol.reduction):
         log.close(_Stop.SMALL_WEIGHTS, log.optimality)
     return log
 
 
 def _reduce_and_resolve(ellipsoid: _Ellipsoid, options: _Options, log: _Log) -> None:
     """Drop the small weights and solve again on the others, until none is small."""
-    while reduced := ellipsoid.reduce(log.points[-1], log.points[-1] != 0, options.tol[2]):
-        if (left := options.Nit - len(log.costs)) < 1:
+    while reduced := ellipsoid.reduce(log.w, log.w != 0, options.tol.reduction):
+        iterations_left = options.Nit - len(log.costs)
+        if iterations_left < 1:
             log.close(_Stop.ITERATION_LIMIT, log.optimality)
             return
-        w, index = reduced[0], np.flatnonzero(reduced[1])
-        smaller, starts = ellipsoid.restrict(index, w[None, index])
-        plain = replace(options, verbose=False, reduction=False, Nit=left)
-        rest = _solve(smaller, starts[:, 0], plain)
+        w, is_kept = reduced
+        kept = np.flatnonzero(is_kept)
+        smaller, starts = ellipsoid.restrict(kept, w[None, kept])
+        plain = replace(options, verbose=False, reduction=False, Nit=iterations_left)
+        rest = _solve(smaller, starts[0], plain)
         for point, cost in zip(rest.points, rest.costs, strict=True):
-            log.add(_embed(point, index, len(w)), cost)
+            log.add(_embed(point, kept, len(w)), cost)
         log.close(rest.stop, rest.optimality, reduced=True)
 
 
@@ -332,16 +403,16 @@ _Ellipse.__name__ += f" of {__name__}"  # numba's fast dispatch tells tuples apa
 type _Along = Callable[[_Ellipse, float], tuple[float, float]]  # The cost and slope at an angle.
 
 
-def _minimise_classic(ellipsoid: _Ellipsoid, start: Array, opt: _Options) -> _Log:
+def _minimise_classic(ellipsoid: _Ellipsoid, start: _Point, opt: _Options) -> _Log:
     problem = ellipsoid.problem
     be = problem.be * problem.unit
     span = math.pi if opt.symmetry else 2 * math.pi
-    line_search = _line_search_on_errsokm
+    line_search: Callable[..., float] = _line_search_on_errsokm
     if problem.cost:
         line_search = partial(_line_search, partial(_user_cost_along, problem.cost))
 
     units = np.array([problem.scale, 1 / problem.scale, problem.unit / problem.scale])
-    w, Cw, Dw = start * units  # In the caller's units, like all that follows.
+    w, Cw, Dw = np.array(start) * units  # In the caller's units, like all that follows.
     normals = ellipsoid.plain_normals
     free = np.full(problem.N, True)
     E, G = _cost(problem, w, Dw)
@@ -366,26 +437,27 @@ def _minimise_classic(ellipsoid: _Ellipsoid, start: Array, opt: _Options) -> _Lo
         a = line_search(_Ellipse(w, Dw, u, Dd / length, be), E, G @ u, span, opt.Nit_inner)
         _turn(a, length, w, Cw, Dw, d, Cd, Dd)
 
-        reduced = ellipsoid.reduce(w, free, opt.tol[2]) if opt.reduction else None
+        reduced = ellipsoid.reduce(w, free, opt.tol.reduction) if opt.reduction else None
         if reduced:
             w, free = reduced
-            normals = _orthonormal(ellipsoid.plain_normals * free)
+            normals = ellipsoid.plain_normals_on(free)
             w, Cw, Dw = _afresh(problem, w)
         elif (it + 1) % _REFRESH == 0:
             w, Cw, Dw = _afresh(problem, _project(w, normals))
         E, G = _cost(problem, w, Dw)
 
-        last_w = log.points[-1]
-        last_E = log.costs[-1]
+        last_w = log.w
+        last_E = log.cost
         log.add(w.copy(), E, partial(_cost_rounding, problem, w, E, G))
-        if abs(log.costs[-1] - last_E) < opt.tol[1] and np.abs(w - last_w).max() < opt.tol[0]:
+        if abs(log.cost - last_E) < opt.tol.cost and np.abs(w - last_w).max() < opt.tol.w:
             stop = _Stop.SMALL_CHANGES
             break
 
     if problem.be:
-        return log.close(stop, _check(ellipsoid, np.array([w, Cw, Dw]) / units, np.sign(w))[1])
-    Q = _orthonormal(np.vstack([normals, _unit_rows(Cw[None]) * free]))
-    return log.close(stop, norm(_project(G * free, Q)) / (norm(G) or 1.0))
+        point = _Point(*np.array([w, Cw, Dw]) / units)
+        return log.close(stop, _excesses(ellipsoid, point, np.sign(w)).max(initial=0))
+    Q = _orthonormal(np.vstack([normals, np.where(free, _unit_rows(Cw[None]), 0)]))
+    return log.close(stop, norm(_project(np.where(free, G, 0), Q)) / (norm(G) or 1.0))
 
 
 def _products(problem: _Problem, w: Array) -> tuple[Array, Array]:
@@ -451,7 +523,7 @@ def _conjugate_direction(
     stray = _dot(normal, d) ** 2
     for row in range(len(normals)):
         stray += _dot(normals[row], d) ** 2
-    return n_normals < n_free and stray < _DEPENDENT**2 * _dot(d, d)
+    return n_normals < n_free and stray < _CANCELLED**2 * _dot(d, d)
 
 
 @base.inner
@@ -549,7 +621,7 @@ def _descend(
 
 def _user_cost_along(cost: _Cost, ellipse: _Ellipse, a: float) -> tuple[float, float]:
     E, G = cost(math.cos(a) * ellipse.w + math.sin(a) * ellipse.u)
-    return E, G @ (math.cos(a) * ellipse.u - math.sin(a) * ellipse.w)
+    return E, float(G @ (math.cos(a) * ellipse.u - math.sin(a) * ellipse.w))
 
 
 @base.inner
@@ -579,33 +651,36 @@ def _errsokm_along(ellipse: _Ellipse, a: float) -> tuple[float, float]:
 # Deflation, as in the usage page's loop: each component joins W for the next. Plain eigenvectors
 # are found together instead, and a limit on the points first restricts the problem to a support.
 
+_LEAST_LOSS = 1e-9  # A smaller `max_loss` would ask for more digits than the dense cost has.
+
 
 @dataclass(frozen=True)
 class _Deflation:
     """Finds a component for each row of some starts, through `solve`, which finds one."""
 
-    solve: Callable[[_Ellipsoid, Array, _Options], _Log]
+    solve: Callable[[_Ellipsoid, _Point, _Options], _Log]
     options: _Options
     max_nonzero: tuple[int, ...] = ()
 
     def freely(self, ellipsoid: _Ellipsoid, starts: Array) -> list[_Log]:
-        problem, options = ellipsoid.problem, self.options
+        """Solve with no limit on the points that the components share."""
+        problem = ellipsoid.problem
+        options = self.options
         is_general = problem.cost or problem.be or options.reduction or self.max_nonzero
-        is_eigenproblem = options.method == "auto" and not is_general
-        if is_eigenproblem and (logs := _lowest_components(ellipsoid, starts, options)):
-            return logs
-        logs, plain = [], replace(self, max_nonzero=())
-        for k, start in enumerate(problem.multiply(starts / problem.scale).swapaxes(0, 1)):
+        if options.method == "auto" and not is_general:
+            together = _lowest_components(ellipsoid, starts, options)
+            if together:
+                return together
+
+        logs = []
+        points = problem.multiply(starts / problem.scale)
+        for k, start in enumerate(starts):
             try:
-                if self.max_nonzero and (most := self.max_nonzero[k]) < problem.N:
-                    name = f"max_nonzero of component {k + 1}"
-                    logs += plain.on_few_points(ellipsoid, starts[k : k + 1], most, name)
-                else:
-                    logs.append(self.solve(ellipsoid, start, options))
+                log = self._component(k, ellipsoid, start, points[k])
             except _NoAdmissiblePoint:
                 raise _rank_error(problem, len(starts), k) from None
-            found = problem.multiply(logs[-1].points[-1][None] / problem.scale)
-            ellipsoid = ellipsoid.narrowed(found)
+            logs.append(log)
+            ellipsoid = ellipsoid.narrowed(problem.multiply(log.w[None] / problem.scale))
         return logs
 
     def on_few_points(
@@ -616,38 +691,51 @@ class _Deflation:
         return self._on_support(ellipsoid, starts, selection.best(most), most, name)
 
     def within_a_loss(self, ellipsoid: _Ellipsoid, starts: Array, loss: float) -> list[_Log]:
+        """Solve on the fewest shared points that lose at most this share of the dense cost."""
         problem = ellipsoid.problem
         dense = self.freely(ellipsoid, starts)
-        if not all(log.stop in _CONVERGED for log in dense):  # There is no cost to measure against.
+        if not all(log.converged for log in dense):  # There is no cost to measure against.
             return dense
-        total = sum(log.costs[-1] for log in dense)
-        target = total + max(loss, _EIGENVECTOR) * abs(total)
+        total = sum(log.cost for log in dense)
+        target = total + max(loss, _LEAST_LOSS) * abs(total)
         most = min(problem.N, _MAX_BUDGET)
-        eigenvectors = np.array([log.points[-1] for log in dense]) / problem.scale
+        eigenvectors = np.array([log.w for log in dense]) / problem.scale
         selection = _Selection(ellipsoid, len(starts), most, self.options.effort, eigenvectors)
         support = selection.fewest(most, target / problem.unit)
         logs = self._on_support(ellipsoid, starts, support, most, "max_support")
-        if sum(log.costs[-1] for log in logs) <= target:
+        if sum(log.cost for log in logs) <= target:
             return logs
         if len(support) == _MAX_BUDGET:
             raise ValueError(f"max_loss ({loss:g}) needs over {_MAX_BUDGET} points: raise it")
         return dense  # Only points that are dependent, but for rounding, could gain the rest.
 
+    def _component(self, k: int, ellipsoid: _Ellipsoid, start: Array, point: _Point) -> _Log:
+        """Find component k, from its start, which comes as a point too."""
+        if not self.max_nonzero or self.max_nonzero[k] >= len(start):
+            return self.solve(ellipsoid, point, self.options)
+        unlimited = replace(self, max_nonzero=())
+        name = f"max_nonzero of component {k + 1}"
+        (log,) = unlimited.on_few_points(ellipsoid, start[None], self.max_nonzero[k], name)
+        return log
+
     def _on_support(
         self, ellipsoid: _Ellipsoid, starts: Array, support: Array, most: int, name: str
     ) -> list[_Log]:
-        problem, count, M = ellipsoid.problem, len(starts), len(ellipsoid.normals)
-        smaller, _ = ellipsoid.restrict(support)
-        if len(support) < count + len(smaller.normals):
-            if len(support) < most:
-                raise _rank_error(problem, count, len(support) - len(smaller.normals))
+        problem = ellipsoid.problem
+        count = len(starts)
+        smaller, _ = ellipsoid.restrict(support, np.empty((0, len(support))))
+        room = len(support) - len(smaller.normals)
+        if room < count and len(support) < most:
+            raise _rank_error(problem, count, room)
+        if room < count:
+            M = len(ellipsoid.normals)
             raise ValueError(
                 f"{name} is {most}, too few to be C-orthogonal to W and any earlier components: "
                 f"use at least {count + M}, to leave room for those {M} constraints"
             )
         logs = self.freely(smaller, starts[:, support])
         for log in logs:
-            log.points = [_embed(log.points[-1], support, problem.N)]
+            log.points = [_embed(log.w, support, problem.N)]
         return logs
 
 
@@ -717,7 +805,8 @@ class _Selection:
         among_cheapest = np.where(self.pencil.is_cheapest, self.promise, -math.inf)
         self.first = among_cheapest.argmax(keepdims=True)  # Where forward selection starts.
         if eigenvectors is None and effort:
-            _, (eigenvectors, _, _) = _Subspace(ellipsoid, count).sketch()
+            _, rough = _Subspace(ellipsoid, count).sketch()
+            eigenvectors = rough.y
         self.heights = np.zeros(problem.N)
         if eigenvectors is not None:
             self.heights = _lengths(eigenvectors.T) * np.sqrt(self.pencil.c)
@@ -780,19 +869,19 @@ class _Selection:
         # A few starts need more turns than many do. Large supports differ too little to need them.
         owed = min(_SWINGS * self.count / size, _MOST_TURNS) * self.effort
         for turn in range(math.ceil(_MOST_TURNS * math.sqrt(self.effort))):
-            record = ranking.totals[0]
+            record = ranking.lowest
             if record <= target or not going_on:
                 break
             ranking = _Ranking(ranking.supports[:going_on], ranking.totals[:going_on])
             ranking = ranking.best_with(self._swung(ranking.supports, turn)).in_order()
             owed -= going_on
-            gain = (record - ranking.totals[0]) / abs(record)
+            gain = (record - ranking.lowest) / abs(record)
             if not gain > _PROGRESS:
                 going_on = int(survivors * len(ranking.totals))
             if gain > _LEAST_GAIN or owed > 0:
                 going_on = max(going_on, 1)
         best = ranking.supports[0]
-        return _Choice(self.selector.candidates[best[best != _VACANT]], ranking.totals[0])
+        return _Choice(self.selector.candidates[best[best != _VACANT]], ranking.lowest)
 
     def _swung(self, supports: Array, turn: int) -> _Ranking:
         """Exchange several points of each support."""
@@ -835,7 +924,8 @@ class _Selection:
 
         Return the points where each distinct run ends, the best run first.
         """
-        problem, c = self.problem, self.pencil.c
+        problem = self.problem
+        c = self.pencil.c
         n_seeds = max(int(_SEED_ENTRIES * math.sqrt(self.effort) / problem.N), _FEWEST_SEEDS)
         is_live = self.pencil.single_costs < math.inf
         Y = _unit(_largest(self.promise, n_seeds), problem.N)
@@ -873,8 +963,8 @@ class _Selection:
         rankings = self.promise, -self.pencil.single_costs
         leaders = [_largest(ranking, _PEAK_CANDIDATES) for ranking in rankings]
         leaders += [self.first, _largest(self.heights, _PEAK_CANDIDATES + budget)]
-        leaders = np.unique(np.concatenate(leaders))
-        return np.union1d(leaders, _spread(room - len(leaders), problem.N))
+        leading = np.unique(np.concatenate(leaders))
+        return np.union1d(leading, _spread(room - len(leading), problem.N))
 
 
 def _gershgorin_radii(problem: _Problem, cluster: float, effort: float) -> Array:
@@ -882,7 +972,9 @@ def _gershgorin_radii(problem: _Problem, cluster: float, effort: float) -> Array
 
     In wide data the eigenvectors are noise, and only these entries of D show the signal.
     """
-    C, D, N = problem.C, problem.D, problem.N
+    C = problem.C
+    D = problem.D
+    N = problem.N
     for A in (C, D):
         if not A.knows_diagonal and N * N > _MAX_SCAN:
             raise ValueError(
@@ -928,6 +1020,7 @@ _LEAST_BATCH_SHARE = 1 / 8  # Of a support, which keeps the time near N times it
 _POOL_PER_PICK = 8  # A batch is picked from so many of the best outsiders for each place.
 _LEAST_STIFFNESS = 1e-3  # The share of an outsider's own curvature that the others must leave it.
 _EXHAUSTED = 1e-6  # A pivot that has fallen to this share of its diagonal entry is not picked.
+_EXTRA_RESPONSE = 1e-12  # Beside a row's length, it is too small to change a true response.
 _SWAPS = 8  # After each swing. Kernel SFA gains most from them.
 _SWAP_POOL = 32  # They try so many of the best outsiders,
 _SWAP_SHARE = 1 / 8  # and this share of the rest, which costs about as much as ranking them.
@@ -946,7 +1039,7 @@ class _PenalisedPencil:
         c = problem.C.exact_diagonal * problem.scale**2
         d = problem.D.exact_diagonal * problem.scale**2 / problem.unit
 
-        self.ridge_C = precision.entries * precision.size_C
+        self.ridge_C = precision.noise_C
         self.noise = _NOISE_MARGIN * self.ridge_C
         # Where the cost is negative, noise in C could pass for a gain. Make it a clear loss.
         gain = -np.min(d / c, initial=0, where=c > self.ridge_C)
@@ -971,14 +1064,14 @@ class _PenalisedPencil:
 
 def _penalty_rows(ellipsoid: _Ellipsoid) -> Array:
     """Return rows S such that adding S'S to D holds the weights close to C-orthogonal to W."""
-    if not ellipsoid.W.size or not len(ellipsoid.normals):
+    if not len(ellipsoid.W) or not len(ellipsoid.normals):
         # On a part of the points only the normals are known. No unit vector's CW exceeds sqrt(N).
         return ellipsoid.normals * math.sqrt(_STIFFNESS * ellipsoid.problem.N)
     # Columns of W that are close in C would leave a direction slack, so orthonormalise them.
-    squares, axes = np.linalg.eigh(ellipsoid.W[0] @ ellipsoid.W[1].T)
+    squares, axes = np.linalg.eigh(ellipsoid.W.y @ ellipsoid.W.Cy.T)
     clear = squares > _DEPENDENT * squares[-1]
-    W, CW, DW = (axes[:, clear] / np.sqrt(squares[clear])).T @ ellipsoid.W
-    return CW * math.sqrt(_STIFFNESS * (1 + np.abs(W @ DW.T).max(initial=0)))
+    W = ellipsoid.W.combined((axes[:, clear] / np.sqrt(squares[clear])).T)
+    return W.Cy * math.sqrt(_STIFFNESS * (1 + np.abs(W.y @ W.Dy.T).max(initial=0)))
 
 
 class _Ranking(NamedTuple):
@@ -986,6 +1079,10 @@ class _Ranking(NamedTuple):
 
     supports: Array
     totals: Array
+
+    @property
+    def lowest(self) -> float:
+        return self.totals.min()
 
     def in_order(self) -> _Ranking:
         """Return each support once, the best first."""
@@ -1114,7 +1211,8 @@ class _Selector:
 
     def best_of_all(self, size: int) -> tuple[Array, float]:
         """Return the best support of that size, and its total."""
-        best, lowest = np.empty(0, np.intp), math.inf
+        best = np.empty(0, np.intp)
+        lowest = math.inf
         choices = itertools.combinations(range(len(self.candidates)), size)
         for stack in itertools.batched(choices, 1 + _STACK_ENTRIES // size**2, strict=False):
             spectra = self.solved(np.array(stack))
@@ -1205,7 +1303,8 @@ class _Selector:
         """Return the points to add, with vacancies where too few are independent."""
         outsiders = self._outsiders(spectra, count)
         if batch == 1:
-            return outsiders.best(1)[0]
+            best, _ = outsiders.best(1)
+            return best
         pool, (gains, overlaps, distances, borders, tips) = outsiders.best(_POOL_PER_PICK * batch)
         C, D = self._blocks(pool)
         if spectra.width <= count:  # Each point brings an eigenvalue of its own, high or low.
@@ -1355,7 +1454,7 @@ def _pivots(matrices: Array, responses: Array, gains: Array, count: int) -> Arra
     """
     diagonals = _diagonals(matrices)
     # The extra response keeps a gain that the others do not explain.
-    extra = _DEPENDENT * np.sqrt(diagonals) + _TINY
+    extra = _EXTRA_RESPONSE * np.sqrt(diagonals) + _TINY
     responses = np.ascontiguousarray(np.concatenate([responses, extra[:, None]], axis=1))
     rates = gains * diagonals / _column_dots(responses, responses)
     picks = np.full((len(matrices), count), _VACANT)
@@ -1414,7 +1513,7 @@ def _pivot_greedily(matrix: Array, responses: Array, rates: Array, picks: Array)
 # (Andrew and Gao, 2007): it moves only the non-zero weights and the steepest others, and stops each
 # weight that reaches zero. It then also starts from a few sparse points.
 
-_QUASI_STEPS = 50  # Steps in one iteration.
+_QUASI_STEPS = 50  # Steps in one iteration, and between two looks at the progress.
 _MEMORY = 100  # Pairs of steps and changes in the gradient. Calls are dearer than memory.
 _LEAST_CURVATURE = 1e-10  # A pair is used if the cosine of its angle is above this.
 _GRADIENT_FLOOR = 0.01  # Of the first gradient: the scale for costs whose whole gradient vanishes.
@@ -1425,6 +1524,8 @@ _STRETCH = 4.0  # by this factor.
 _LEAST_SHRINK = 0.1  # A step that is too long shrinks to between this and a half.
 
 _LEAST_RIDGE = 1e-9  # Keeps a singular C's metric definite, and its null space out of the steps.
+_MOST_RIDGE = 1 / _LEAST_RIDGE  # With this, C no longer shows in the metric.
+_RIDGE_GROWTH = 8.0  # The factor between tries at a ridge that makes the metric definite.
 _FIRST_FIT = 4  # The ridge is fitted after this many steps, and whenever their number has doubled.
 _REFACTOR = 10.0  # A fit that changes it by this factor is tried, and kept if it suits the steps.
 _FACTOR_STEPS = 500  # The most products that a factor of C may cost.
@@ -1433,37 +1534,85 @@ _HAIR = 1e-100  # Changes no sum, and its square is still a number.
 _SHORT_STEPS = 2  # So many steps that fell short across a zero prompt the test for kinks.
 _KINK = 1e-9  # A jump of this share of the gradient is a kink.
 _KINK_SHARE = 0.01  # Slopes must also be small beside the kinks: by 1e-4 of them, to converge.
+_CRAWL = 1e-9  # An iteration on kinks that gains only this share of the cost makes no progress.
+_MULTIPLIER_STEPS = 60  # Newton's method needs a few. This only ends a cycle.
 _NARROW_SUPPORT = 256  # Up to this many weights, C's block is a step's metric, and more starts pay.
 _SUPPORT_RIDGE = 1e-5  # Keeps that block definite.
 _MAX_MEASURED = 512  # A slow descent measures the Hessian on up to this many weights, a call each.
 _DIFFERENCE = 1e-6  # Its steps, beside the largest weight: about six digits of the curvature.
 _LEAST_EIGENVALUE = 1e-10  # Of the largest, in that Hessian. Below it, differences show rounding.
-_MOST_STOPS = 64  # Weights that one step may stop at zero. A dense start is cut to as many.
+_MOST_STOPS = 64  # Weights that one step may stop at zero. Each costs a column of the inverse.
+_FIRST_CUT = 64  # A dense start is cut to so many weights, since more would mostly leave again.
 _RESTARTS = 12  # Sparse starts, for each unit of effort.
+_RESTART_GOAL = 1e-3  # The optimality at which they are ranked.
+_SCREENED = 512  # Single points that are priced as such starts, at a call each.
 _SAME_FACE = 0.999  # A step is remembered while this share of it lies in the weights that move.
 
 
-def _minimise_quasi_newton(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
-    problem, cost = ellipsoid.problem, _BlackBox(ellipsoid, start[0], options)
-    log = _Log(start[0] * problem.scale, cost.start.E, options)
+def _minimise_quasi_newton(ellipsoid: _Ellipsoid, start: _Point, options: _Options) -> _Log:
+    scale = ellipsoid.problem.scale
+    cost = _BlackBox(ellipsoid, start.y, options)
+    log = _Log(start.y * scale, cost.start.E, options)
 
     def record(site: _Site) -> None:
-        if site is not cost.start and log.costs[-1] + cost.rounding(site) >= site.E:
-            log.add(site.y * problem.scale + 0.0, site.E, partial(cost.rounding, site))
+        if site is not cost.start and log.cost + cost.rounding(site) >= site.E:
+            log.add(_without_minus_zeros(site.y * scale), site.E, partial(cost.rounding, site))
 
-    best = _descend_bfgs(cost, cost.start, options.Nit, cost.goal, record)
+    best = _Bfgs(cost, cost.goal, is_nonsmooth=False).descend(cost.start, options.Nit, record)
     if best.stop is _Stop.NONSMOOTH:
         best = _search_orthants(cost, best.point)
     else:
-        # Nothing is known of a smooth cost's other minima, so only a raised effort looks for them.
-        for y in base.generic_vectors(max(round(options.effort) - 1, 0), problem.N, seed=3):
-            if (site := cost.at(_project(y, cost.normals))).E < math.inf:
-                rival = _descend_bfgs(cost, site, options.Nit, cost.goal)
-                best = rival if best.point.E - cost.rounding(best.point) > rival.point.E else best
+        best = _search_smoothly(cost, best)
     del log.points[options.Nit :], log.costs[options.Nit :]  # Leave room for the last point.
     record(best.point)
     stop = _Stop.STATIONARY if best.optimality <= _STATIONARY else best.stop
     return log.close(stop, best.optimality)
+
+
+def _search_smoothly(cost: _BlackBox, best: _Outcome[_Site]) -> _Outcome[_Site]:
+    """Nothing is known of a smooth cost's other minima, so only a raised effort looks for them."""
+    more_starts = max(round(cost.options.effort) - 1, 0)
+    for y in base.generic_vectors(more_starts, cost.problem.N, seed=3):
+        site = cost.at(_project(y, cost.normals))
+        if site.E == math.inf:
+            continue
+        rival = _Bfgs(cost, cost.goal, is_nonsmooth=False).descend(site, cost.options.Nit)
+        if rival.point.E < best.point.E - cost.rounding(best.point):
+            best = rival
+    return best
+
+
+def _search_orthants(cost: _BlackBox, site: _Site) -> _Outcome[_Site]:
+    """Descend roughly from several sparse starts, and then all the way from the best."""
+    origin = _first_basis(cost.normals, np.full(len(site.y), True))
+
+    def descend(y: Array) -> _Site:
+        y, _, basis, tableau = _enter(origin, y.copy())
+        y[basis] = 0
+        y[basis] = -tableau @ y
+        start = cost.at(np.where(np.abs(y) > _CANCELLED * norm(y), y, 0))
+        if start.E == math.inf:
+            return start
+        return _Bfgs(cost, _RESTART_GOAL, is_nonsmooth=True).descend(start, 1).point
+
+    first = descend(_keep_largest(site.y, np.abs(site.y), _FIRST_CUT))
+    sites = [first, site]
+    if _is_sparse(cost.start.y):
+        sites.append(descend(cost.start.y))
+    restarts = round(_RESTARTS * cost.options.effort)
+    if restarts and np.count_nonzero(first.y) <= _NARROW_SUPPORT:
+        sites += map(descend, _sparse_starts(cost, site, restarts))
+    best = min(sites, key=lambda found: found.E)
+    return _Bfgs(cost, cost.goal, is_nonsmooth=True).descend(best, cost.options.Nit)
+
+
+def _sparse_starts(cost: _BlackBox, site: _Site, count: int) -> list[Array]:
+    """Return the cheapest single points, and as a third of the starts, the peaks of Cy."""
+    screened = _shortlist(cost.problem, site.Cy[None], _SCREENED)
+    singles = [math.copysign(1, site.Cy[j]) * _unit(j, len(site.y)) for j in screened]
+    singles.sort(key=lambda y: cost.at(_project(y, cost.normals)).E)
+    peaks = [_keep_largest(site.Cy, np.abs(site.Cy), 2**k) for k in range(count // 3)]
+    return singles[: count - len(peaks)] + peaks
 
 
 class _Site(NamedTuple):
@@ -1474,9 +1623,9 @@ class _Site(NamedTuple):
     E: float
     G: Array
 
-    def slopes(self, G: Array | None = None) -> Array:
+    def slopes(self, G: Array) -> Array:
         """The gradient of the cost of y / sqrt(y'Cy), from the site's own G or one beside it."""
-        return (self.G if G is None else G) - (self.y @ self.G) * self.Cy
+        return G - (self.y @ self.G) * self.Cy
 
 
 class _Slopes(NamedTuple):
@@ -1490,11 +1639,13 @@ class _BlackBox:
     """The user's cost on the ellipsoid."""
 
     def __init__(self, ellipsoid: _Ellipsoid, start: Array, options: _Options) -> None:
-        self.problem, self.normals, self.options = ellipsoid.problem, ellipsoid.normals, options
+        self.problem = ellipsoid.problem
+        self.normals = ellipsoid.normals
+        self.options = options
+        self.goal = options.goal(_STATIONARY)
         self.start = self.at(start)
         _require_finite_start(self.start.E)
-        self.floor = _GRADIENT_FLOOR * norm(self.start.G) or 1.0
-        self.goal, self.steps = options.goal(_STATIONARY), min(_QUASI_STEPS, options.Nit_inner)
+        self.floor = _GRADIENT_FLOOR * float(norm(self.start.G)) or 1.0
 
     def at(self, y: Array) -> _Site:
         y, Cy, _ = self.problem.on_ellipsoid(y)
@@ -1507,170 +1658,207 @@ class _BlackBox:
         E, G = self.problem.cost(y * self.problem.scale)
         return E, G * self.problem.scale
 
-    def sides(self, y: Array, zeros: Array) -> list[Array]:
-        """Return the gradients a hair above and below zero, on the marked weights."""
-        return [self.evaluate(np.where(zeros, hair, y))[1] for hair in (_HAIR, -_HAIR)]
-
-    def has_kinks(self, site: _Site) -> bool:
-        sizes = np.abs(site.y)
-        above, below = self.sides(site.y, sizes < sizes.max())
-        jump = (above - below).max() if above.any() and below.any() else 0.0
-        return bool(jump > _KINK * np.abs(site.G).max())
-
-    def slopes(self, site: _Site, nonsmooth: bool) -> _Slopes:
-        normals, scale = self.normals, max(norm(site.G), self.floor)
-        if not nonsmooth:
-            slopes = _project(site.slopes(), normals)
-            return _Slopes(slopes, slopes, slopes, float(norm(slopes) / scale))
-        above, below = map(site.slopes, self.sides(site.y, site.y == 0))
-        pull, free = np.zeros(len(above)), site.y != 0
-        slopes = above * free
-        for _ in range(_LINE_TRIALS):  # Newton's method on the multipliers of the constraints.
-            pull += np.linalg.lstsq(normals[:, free].T, slopes[free], rcond=_DEPENDENT)[0] @ normals
-            slopes = np.clip(0, np.minimum(below, above) - pull, above - pull)
-            if np.array_equal(free, free := (site.y != 0) | (slopes != 0)):
-                break
-        beside_kinks = _KINK_SHARE * np.abs(slopes).max() / ((above - below).max() or math.inf)
-        return _Slopes(slopes, above, below, max(float(norm(slopes) / scale), beside_kinks))
-
     def rounding(self, site: _Site) -> float:
         scale = self.problem.scale
         return _cost_rounding(self.problem, site.y * scale, site.E, site.G / scale)
 
+    def sides(self, y: Array, zeros: Array) -> tuple[Array, Array]:
+        """Return the gradients a hair above and below zero, on the marked weights."""
+        _, above = self.evaluate(np.where(zeros, _HAIR, y))
+        _, below = self.evaluate(np.where(zeros, -_HAIR, y))
+        return above, below
+
+    def has_kinks(self, site: _Site) -> bool:
+        sizes = np.abs(site.y)
+        above, below = self.sides(site.y, sizes < sizes.max())
+        if not (above.any() and below.any()):  # One side is outside the cost's domain.
+            return False
+        return bool((above - below).max() > _KINK * np.abs(site.G).max())
+
+    def smooth_slopes(self, site: _Site) -> _Slopes:
+        slopes = _project(site.slopes(site.G), self.normals)
+        return _Slopes(slopes, slopes, slopes, self._relative(slopes, site))
+
+    def nonsmooth_slopes(self, site: _Site) -> _Slopes:
+        normals = self.normals
+        above, below = map(site.slopes, self.sides(site.y, site.y == 0))
+        pull = np.zeros(len(above))
+        is_free = site.y != 0
+        slopes = np.where(is_free, above, 0)
+        for _ in range(_MULTIPLIER_STEPS):  # Newton's method on the multipliers of the constraints.
+            pull += _least_squares(normals[:, is_free].T, slopes[is_free], _DEPENDENT) @ normals
+            slopes = np.clip(0, np.minimum(below, above) - pull, above - pull)
+            was_free = is_free
+            is_free = (site.y != 0) | (slopes != 0)
+            if np.array_equal(is_free, was_free):
+                break
+        beside_kinks = _KINK_SHARE * np.abs(slopes).max() / ((above - below).max() or math.inf)
+        return _Slopes(slopes, above, below, max(self._relative(slopes, site), beside_kinks))
+
     def search_line(
-        self, site: _Site, step: Array, slope: Any, reach: float
+        self, site: _Site, step: Array, slope: float, reach: float
     ) -> tuple[_Site | None, float]:
         """Return a lower site along the step, if one is found, and the step length."""
+        best = None
+        length = 0.0
+        if not slope < 0:
+            return best, length
         rounding = self.rounding(site)
-        best, length, t, shrunk = None, 0.0, min(reach, 1.0), False
-        for _ in range(min(_LINE_TRIALS, self.options.Nit_inner) if slope < 0 else 0):
+        t = min(reach, 1.0)
+        has_shrunk = False
+        for _ in range(min(_LINE_TRIALS, self.options.Nit_inner)):
             y = site.y + t * step
-            trial = self.at(y * (np.abs(y) > _DEPENDENT * np.abs(site.y)))
-            rise, end_slope = trial.E - site.E, trial.slopes() @ step * (trial.Cy @ site.y)
+            trial = self.at(np.where(np.abs(y) > _CANCELLED * np.abs(site.y), y, 0))
+            rise = trial.E - site.E
+            end_slope = trial.slopes(trial.G) @ step * (trial.Cy @ site.y)
             # Near a minimum the cost is lost in its rounding, but the slope still tells.
             if rise <= _ARMIJO * t * slope or (rise <= rounding and abs(end_slope) < -slope):
                 if best and best.E + rounding < trial.E:
                     break
-                best, length = trial, t
-                if shrunk or t >= reach or end_slope > _WOLFE * slope:
+                best = trial
+                length = t
+                if has_shrunk or t >= reach or end_slope > _WOLFE * slope:
                     break
                 t = min(_STRETCH * t, reach)
             elif best:
                 break
             else:  # Go to the minimum of the parabola. At an infinite cost that is t = 0.
                 share = t * slope / (t * slope - rise) / 2
-                t, shrunk = t * min(max(share, _LEAST_SHRINK), 0.5), True
+                t *= min(max(share, _LEAST_SHRINK), 0.5)
+                has_shrunk = True
         return best, length
 
+    def off_any_saddle(self, site: _Site) -> _Site:
+        """A stationary start may be a saddle. Return a site beside it, where there is any."""
+        if len(self.normals) + 1 == len(site.y):
+            return site
+        (generic,) = base.generic_vectors(1, len(site.y))
+        nudge = _project(generic, self.normals)
+        size = math.copysign(_NUDGE * norm(site.y) / norm(nudge), site.y @ nudge)
+        nudged = self.at(site.y + size * nudge)
+        return nudged if nudged.E < math.inf else site
 
-def _descend_bfgs(
-    cost: _BlackBox,
-    site: _Site,
-    iterations: int,
-    goal: float,
-    record: Callable[[_Site], None] = lambda _: None,
-    nonsmooth: bool = False,
-) -> _Outcome:
-    """Descend, and `record` each iteration. A smooth descent stops early if it finds kinks."""
-    slopes, short_steps = cost.slopes(site, nonsmooth), 0
-    if slopes.optimality <= goal and not nonsmooth:
-        if cost.has_kinks(site):
-            return _Outcome(site, _Stop.NONSMOOTH, math.inf)
-        slopes = cost.slopes(site := _off_any_saddle(cost, site), False)
-    model, earlier = (_Memory if nonsmooth else _FittedMemory)(cost), (math.inf, math.inf)
-    limit = max(_RUNAWAY * _FREE_CANCELLATION, 2 * cost.problem.cancellation(site.y))
-    for taken in range(cost.steps * iterations):
-        (steepest, _, _, optimality), step = slopes, model.step(site, slopes.steepest)
-        scale = max(abs(float(site.y @ site.G)), goal * cost.floor * float(norm(site.y)))
-        if optimality <= goal and not -steepest @ step > _LAST_GAIN * goal**2 * scale:
-            return _Outcome(site, _Stop.STATIONARY, optimality)
-        if nonsmooth and cost.problem.cancellation(site.y) > limit:
-            return _Outcome(site, _Stop.RUNAWAY, optimality)
-        if not taken % cost.steps:
-            record(site)
-        # Steps within rounding are accepted, so a stall shows only over many of them.
-        is_idle = False
-        if not taken % _QUASI_STEPS:
-            least = cost.rounding(site) + nonsmooth * _KINK * scale
-            is_idle = bool(site.E > earlier[0] - least and optimality > earlier[1] / 2)
-            earlier = site.E, optimality
-            if taken and nonsmooth:
-                model.hessian = _MeasuredHessian(cost)
-                model.pairs = deque(list(model.pairs)[-1:], maxlen=_MEMORY)
-        reach = np.where((site.y * step < 0) & nonsmooth, -site.y / step, _LONGEST_STEP).min()
-        new, length = cost.search_line(site, step, steepest @ step, min(reach, _LONGEST_STEP))
-        is_stuck = is_idle or not (new or model.pairs)
-        fell_short = length < 1 and (not new or (new.y * site.y <= 0).any())
-        short_steps += bool(fell_short)
-        is_suspect = is_stuck or (fell_short and short_steps == _SHORT_STEPS)
-        if is_suspect and not nonsmooth and cost.has_kinks(site):
-            return _Outcome(new or site, _Stop.NONSMOOTH, math.inf)
-        if is_stuck:
-            return _Outcome(site, _Stop.NONSMOOTH if nonsmooth else _Stop.STALLED, optimality)
-        if new:
+    def _relative(self, slopes: Array, site: _Site) -> float:
+        return float(norm(slopes)) / max(float(norm(site.G)), self.floor)
+
+
+class _Bfgs:
+    """One descent towards an optimality. A smooth one stops early if it finds kinks."""
+
+    def __init__(self, cost: _BlackBox, goal: float, is_nonsmooth: bool) -> None:
+        self.cost = cost
+        self.goal = goal
+        self.is_nonsmooth = is_nonsmooth
+        self.slopes_at = cost.nonsmooth_slopes if is_nonsmooth else cost.smooth_slopes
+        self.earlier_E = math.inf  # At the last look at the progress.
+        self.earlier_optimality = math.inf
+        self.short_steps = 0
+
+    def descend(
+        self, site: _Site, iterations: int, record: Callable[[_Site], None] | None = None
+    ) -> _Outcome[_Site]:
+        """Descend, and `record` where each iteration starts."""
+        cost = self.cost
+        slopes = self.slopes_at(site)
+        if slopes.optimality <= self.goal and not self.is_nonsmooth:
+            if cost.has_kinks(site):
+                return _Outcome(site, _Stop.NONSMOOTH, math.inf)
+            site = cost.off_any_saddle(site)
+            slopes = self.slopes_at(site)
+        model = _OrthantModel(cost) if self.is_nonsmooth else _SmoothModel(cost)
+        limit = max(_RUNAWAY * _FREE_CANCELLATION, 2 * cost.problem.cancellation(site.y))
+        steps = min(_QUASI_STEPS, cost.options.Nit_inner)
+
+        for taken in range(steps * iterations):
+            step = model.step(site, slopes.steepest)
+            slope = float(slopes.steepest @ step)
+            negligible_gain = _LAST_GAIN * self.goal**2 * self._cost_scale(site)
+            if slopes.optimality <= self.goal and not -slope > negligible_gain:
+                return _Outcome(site, _Stop.STATIONARY, slopes.optimality)
+            if self.is_nonsmooth and cost.problem.cancellation(site.y) > limit:
+                return _Outcome(site, _Stop.RUNAWAY, slopes.optimality)
+            if record and taken % steps == 0:
+                record(site)
+            is_idle = False
+            if taken % _QUASI_STEPS == 0:
+                is_idle = self._look_at_progress(site, slopes.optimality)
+                if taken and isinstance(model, _OrthantModel):
+                    model.measure_afresh()
+
+            new, length = cost.search_line(site, step, slope, self._reach(site, step))
+            is_stuck = is_idle or not (new or model.pairs)
+            if not self.is_nonsmooth and self._finds_kinks(site, new, length, is_stuck):
+                return _Outcome(new or site, _Stop.NONSMOOTH, math.inf)
+            if is_stuck:
+                stop = _Stop.NONSMOOTH if self.is_nonsmooth else _Stop.STALLED
+                return _Outcome(site, stop, slopes.optimality)
+            if not new:
+                model.pairs.clear()
+                continue
+
             # Compare slopes on the side where the step was, so that no kink enters the model.
-            old, slopes, is_below = slopes, cost.slopes(new, nonsmooth), site.y + new.y < 0
+            old = slopes
+            slopes = self.slopes_at(new)
+            is_below = site.y + new.y < 0
             change = np.where(is_below, slopes.below - old.below, slopes.above - old.above)
             model.learn(new.y - site.y, new.Cy - site.Cy, change)
             site = new
-        else:
-            model.pairs.clear()
-    return _Outcome(site, _Stop.ITERATION_LIMIT, slopes.optimality)
+        return _Outcome(site, _Stop.ITERATION_LIMIT, slopes.optimality)
 
+    def _cost_scale(self, site: _Site) -> float:
+        return max(abs(float(site.y @ site.G)), self.goal * self.cost.floor * float(norm(site.y)))
 
-def _off_any_saddle(cost: _BlackBox, site: _Site) -> _Site:
-    """A stationary start may be a saddle. Return a site beside it, where there is any."""
-    if len(cost.normals) + 1 == len(site.y):
-        return site
-    nudge = _project(base.generic_vectors(1, len(site.y))[0], cost.normals)
-    size = math.copysign(_ROUGH * norm(site.y) / norm(nudge), site.y @ nudge)
-    return nudged if (nudged := cost.at(site.y + size * nudge)).E < math.inf else site
+    def _look_at_progress(self, site: _Site, optimality: float) -> bool:
+        """Say whether it has stalled. Steps within rounding are accepted, so that takes many."""
+        least_gain = self.cost.rounding(site)
+        if self.is_nonsmooth:
+            least_gain += _CRAWL * self._cost_scale(site)
+        is_idle = site.E > self.earlier_E - least_gain and optimality > self.earlier_optimality / 2
+        self.earlier_E = site.E
+        self.earlier_optimality = optimality
+        return is_idle
 
+    def _reach(self, site: _Site, step: Array) -> float:
+        """Return the longest multiple of the step. Among kinks, no weight may change its sign."""
+        if not self.is_nonsmooth:
+            return _LONGEST_STEP
+        return np.min(-site.y / step, initial=_LONGEST_STEP, where=site.y * step < 0)
 
-def _search_orthants(cost: _BlackBox, site: _Site) -> _Outcome:
-    """Descend roughly from several sparse starts, and then all the way from the best."""
-    origin, N = _first_basis(cost.normals, np.ones(len(site.y))), len(site.y)
-
-    def descend(y: Array) -> _Site:
-        y, _, basis, tableau = _enter(origin, y.copy())
-        y[basis] = 0
-        y[basis] = -tableau @ y
-        start = cost.at(y * (np.abs(y) > _DEPENDENT * norm(y)))
-        if start.E == math.inf:
-            return start
-        return _descend_bfgs(cost, start, 1, _ROUGH / 10, nonsmooth=True).point
-
-    sites = [descend(_keep_largest(site.y, np.abs(site.y), _MOST_STOPS)), site]
-    if _is_sparse(cost.start.y):
-        sites.append(descend(cost.start.y))
-    restarts = round(_RESTARTS * cost.options.effort)
-    if restarts and np.count_nonzero(sites[0].y) <= _NARROW_SUPPORT:
-        # The cheapest single points, and a few of the points where Cy peaks.
-        screened = _shortlist(cost.problem, site.Cy[None], 2 * _NARROW_SUPPORT)
-        singles = [math.copysign(1, site.Cy[j]) * _unit(j, N) for j in screened]
-        singles.sort(key=lambda y: cost.at(_project(y, cost.normals)).E)
-        peaks = [_keep_largest(site.Cy, np.abs(site.Cy), 2**k) for k in range(restarts // 3)]
-        sites += map(descend, singles[: restarts - len(peaks)] + peaks)
-    best = min(sites, key=lambda found: found.E)
-    return _descend_bfgs(cost, best, cost.options.Nit, cost.goal, nonsmooth=True)
+    def _finds_kinks(self, site: _Site, new: _Site | None, length: float, is_stuck: bool) -> bool:
+        """Test for kinks if it is stuck, and once when steps across a zero keep falling short."""
+        fell_short = length < 1 and (not new or (new.y * site.y <= 0).any())
+        if fell_short:
+            self.short_steps += 1
+        is_suspect = is_stuck or (fell_short and self.short_steps == _SHORT_STEPS)
+        return bool(is_suspect) and self.cost.has_kinks(site)
 
 
 class _Pair(NamedTuple):
     step: Array
     C_step: Array
     change: Array  # In the slopes.
-    curvature: Any
+    curvature: float
 
 
-def _two_loop(X: Array, pairs: Any, solve: _Solver) -> Array:
+def _pair(step: Array, C_step: Array, change: Array) -> _Pair | None:
+    """Return the pair, unless it shows no clear curvature."""
+    curvature = float(step @ change)
+    if curvature > _LEAST_CURVATURE * norm(step) * norm(change):
+        return _Pair(step, C_step, change, curvature)
+    return None
+
+
+def _two_loop(X: Array, pairs: Sequence[_Pair], solve: _Solver) -> Array:
     """Multiply the rows of X by the inverse Hessian of BFGS, which starts from a scaled `solve`."""
     if not pairs:  # Nothing is known of the curvature, so go half way round to the far side.
         solved = solve(X)
         return solved / math.sqrt(max(X[0] @ solved[0], _TINY))
-    weights, last = [], pairs[-1]
+    weights = []
     for pair in reversed(pairs):
-        weights.append(X @ pair.step / pair.curvature)
-        X = X - weights[-1][:, None] * pair.change
+        weight = X @ pair.step / pair.curvature
+        X = X - weight[:, None] * pair.change
+        weights.append(weight)
+    last = pairs[-1]
     solved = solve(np.vstack([X, last.change]))
     X = solved[:-1] * (last.curvature / (last.change @ solved[-1]))
     for pair, weight in zip(pairs, reversed(weights), strict=True):
@@ -1678,10 +1866,167 @@ def _two_loop(X: Array, pairs: Any, solve: _Solver) -> Array:
     return X
 
 
-def _pair(step: Array, C_step: Array, change: Array) -> list[_Pair]:
-    """Return the pair, unless it shows no clear curvature."""
-    is_curved = (curvature := step @ change) > _LEAST_CURVATURE * norm(step) * norm(change)
-    return [_Pair(step, C_step, change, curvature)] * bool(is_curved)
+class _Memory:
+    """The recent steps of a descent."""
+
+    def __init__(self, cost: _BlackBox) -> None:
+        self.cost = cost
+        self.normals = cost.normals
+        self.pairs: deque[_Pair] = deque(maxlen=_MEMORY)
+
+    def learn(self, step: Array, C_step: Array, change: Array) -> None:
+        pair = _pair(step, _project(C_step, self.normals), change)
+        if pair:
+            self.pairs.append(pair)
+
+
+class _SmoothModel(_Memory):
+    """All the weights move, in a metric whose ridge is fitted to the steps."""
+
+    def __init__(self, cost: _BlackBox) -> None:
+        super().__init__(cost)
+        self.factoriser = _Factoriser(cost.problem)
+        self.learnt = 0
+        self.ridge = _LEAST_RIDGE
+        self.solve = self._solver(self.ridge)
+
+    def step(self, site: _Site, slopes: Array) -> Array:
+        (step,) = -_two_loop(slopes[None], self.pairs, self.solve)
+        return _project(step - (site.Cy @ step) * site.y, self.normals)
+
+    def learn(self, step: Array, C_step: Array, change: Array) -> None:
+        super().learn(step, C_step, change)
+        self.learnt += 1
+        has_doubled = self.learnt >= _FIRST_FIT and self.learnt.bit_count() == 1
+        if not (has_doubled and self.pairs):
+            return
+        ridge = self._fitted_ridge()
+        if self.ridge / _REFACTOR < ridge < self.ridge * _REFACTOR:
+            return
+        solve = self._solver(ridge)
+        if self._misfit(ridge, solve) < self._misfit(self.ridge, self.solve):
+            self.ridge = ridge
+            self.solve = solve
+
+    def _misfit(self, ridge: float, solve: _Solver) -> float:
+        """The mean log of 1 / cos^2 between step and change, in the metric. 0 is a perfect fit."""
+        steps, C_steps, changes, curvatures = map(np.array, zip(*self.pairs, strict=True))
+        step_squares = ((C_steps + ridge * steps) * steps).sum(axis=1)
+        change_squares = (solve(changes) * changes).sum(axis=1)
+        return float(np.log(step_squares * change_squares / curvatures**2).mean())
+
+    def _fitted_ridge(self) -> float:
+        """Fit each recent change as a * C step + b * step, and return the median of b / a."""
+        ridges = []
+        for step, C_step, change, _ in list(self.pairs)[len(self.pairs) // 2 :]:
+            a, b = _least_squares(np.array([C_step, step]).T, change)
+            ridges.append(b / a if a > 0 else _MOST_RIDGE)
+        return min(max(float(np.median(ridges)), _LEAST_RIDGE), _MOST_RIDGE)
+
+    def _solver(self, ridge: float) -> _Solver:
+        """Return a solver for C + ridge * I, or for I where a factor would cost too much."""
+        if self.factoriser.cost > _FACTOR_STEPS:
+            return lambda X: _project(X, self.normals)
+        while True:
+            solve = self.factoriser.solver(1.0, ridge, with_D=False)
+            if solve:
+                return _within(solve, self.normals)
+            ridge *= _RIDGE_GROWTH
+            if ridge > 1:
+                raise _not_definite(self.cost.problem.D, "w'Cw is negative for some w")
+
+
+class _OrthantModel(_Memory):
+    """Some weights move, and none changes its sign."""
+
+    def __init__(self, cost: _BlackBox) -> None:
+        super().__init__(cost)
+        self.hessian: _MeasuredHessian | None = None
+
+    def measure_afresh(self) -> None:
+        """A long descent shows that C is a poor guess at the curvature, so pay for the Hessian."""
+        self.hessian = _MeasuredHessian(self.cost)
+        while len(self.pairs) > 1:
+            self.pairs.popleft()
+
+    def step(self, site: _Site, slopes: Array) -> Array:
+        """Go towards the model's minimum, and stop each weight that reaches zero on the way."""
+        free = self._free_weights(site, slopes)
+        frame = _orthonormal(np.vstack([self.normals[:, free], _unit_rows(site.y[None, free])]))
+        y = site.y[free]
+        signs = np.sign(np.where(y != 0, y, -slopes[free]))
+        inverse = self._inverse(site, free, signs, frame)
+        step, is_stopped = _stopping_step(y, signs, slopes[free], inverse)
+
+        # Rounding in the model must not move the stopped weights, or spoil the constraints.
+        step[is_stopped] = -y[is_stopped]
+        step[~is_stopped] -= _least_squares(frame[:, ~is_stopped], frame @ step, _DEPENDENT)
+        is_admissible = norm(frame @ step) < _CANCELLED * norm(step)
+        if not (is_admissible and norm(step) > _CANCELLED * norm(y)):
+            return np.zeros(len(slopes))
+        return _embed(step, free, len(slopes))
+
+    def _free_weights(self, site: _Site, slopes: Array) -> Array:
+        """Only the steepest zeros enter. With no pairs all do, which is sure to descend."""
+        sizes = np.abs(slopes)
+        support = np.flatnonzero(site.y)
+        if self.pairs:
+            steep = np.where(sizes > sizes[support].max(), sizes, 0)
+            sizes = _keep_largest(steep, sizes, len(support) + 2)
+        return np.union1d(support, np.flatnonzero(sizes))
+
+    def _inverse(self, site: _Site, free: Array, signs: Array, frame: Array) -> _Solver:
+        """Return the inverse Hessian on the free weights, within the constraints."""
+        if not self.pairs:
+            return partial(_two_loop, pairs=[], solve=_within(np.copy, frame))
+        kept = [p for p in self.pairs if norm(p.step[free]) >= _SAME_FACE * norm(p.step)]
+        rows = np.array([[p.step[free], p.change[free]] for p in kept or [self.pairs[-1]]])
+        on_face = (_pair(step, step, change) for step, change in _project(rows, frame))
+        solve = self._first_guess(site, free, signs, frame)
+        return partial(_two_loop, pairs=[pair for pair in on_face if pair], solve=solve)
+
+    def _first_guess(self, site: _Site, free: Array, signs: Array, frame: Array) -> _Solver:
+        """Return a solver for the Hessian that the pairs then correct."""
+        if self.hessian and len(frame) < len(free) <= _MAX_MEASURED:
+            Z = _complement(np.vstack([self.normals[:, free], _unit_rows(site.Cy[None, free])]))
+            values, vectors = np.linalg.eigh(Z @ self.hessian.on(site, free, signs) @ Z.T)
+            values = np.abs(values) + _LEAST_EIGENVALUE * np.abs(values).max() + _TINY
+            axes = _project(vectors.T @ Z, frame)
+            inverse = axes.T / values @ axes
+            return lambda X: X @ inverse
+        if len(free) <= _NARROW_SUPPORT:
+            C, _ = self.cost.problem.blocks(free, free)
+            inverse = np.linalg.inv(C + _SUPPORT_RIDGE * np.eye(len(free)))
+            return _within(lambda X: X @ inverse, frame)
+        return _within(np.copy, frame)
+
+
+def _stopping_step(y: Array, signs: Array, slopes: Array, inverse: _Solver) -> tuple[Array, Array]:
+    """Follow the Newton step. Where a weight reaches zero, hold it there and turn.
+
+    Return the step, and which weights it stopped.
+    """
+    (move,) = -inverse(slopes[None])
+    at_risk = _largest(-signs * move / (np.abs(y) + _TINY), _MOST_STOPS)
+    if not (signs * (y + move) < 0).any():
+        at_risk = at_risk[:1]
+    columns = inverse(_unit(at_risk, len(y)))
+    step = np.zeros(len(y))
+    is_stopped = np.full(len(y), False)
+    for _ in range(len(at_risk) + 1):
+        is_shrinking = (signs * move < 0) & ~is_stopped
+        reaches = np.where(is_shrinking, np.maximum(-(y + step) / move, 0), math.inf)
+        j = reaches.argmin()
+        step += min(reaches[j], 1) * move
+        if reaches[j] >= 1:
+            break
+        is_stopped[j] = True
+        column = columns[at_risk == j].ravel()
+        if not len(column) or not column[j] > 0:
+            break
+        move = (1 - reaches[j]) * (move - move[j] / column[j] * column)
+        columns = columns - np.outer(columns[:, j] / column[j], column)
+    return step, is_stopped
 
 
 class _MeasuredHessian:
@@ -1701,7 +2046,7 @@ class _MeasuredHessian:
             self._measure(y, free[is_new])
         order = np.argsort(self.points)
         places = order[np.searchsorted(self.points, free, sorter=order)]
-        C = self.cost.problem.blocks(free, free)[0]
+        C, _ = self.cost.problem.blocks(free, free)
         return self.block[np.ix_(places, places)] - (site.y @ site.G) * C
 
     def _measure(self, y: Array, new: Array) -> None:
@@ -1712,122 +2057,7 @@ class _MeasuredHessian:
             step = math.copysign(_DIFFERENCE * np.abs(y).max(), y[j])
             _, moved = self.cost.evaluate(y + step * _unit(j, len(y)))
             row[:] = (moved - G)[self.points] / step
-        self.block = _bordered([self.block], rows[None])[0]
-
-
-class _Memory:
-    """Recent steps, and from them the next one within an orthant."""
-
-    def __init__(self, cost: _BlackBox) -> None:
-        self.problem, self.normals = cost.problem, cost.normals
-        self.pairs: deque[_Pair] = deque(maxlen=_MEMORY)
-        self.hessian: _MeasuredHessian | None = None
-
-    def learn(self, step: Array, C_step: Array, change: Array) -> None:
-        self.pairs += _pair(step, _project(C_step, self.normals), change)
-
-    def step(self, site: _Site, slopes: Array) -> Array:
-        """Go towards the model's minimum, and stop each weight that reaches zero on the way."""
-        sizes, support = np.abs(slopes), site.y.nonzero()[0]
-        if self.pairs:  # Only the steepest enter. With no pairs all do, which is sure to descend.
-            sizes = _keep_largest(sizes * (sizes > sizes[support].max()), sizes, len(support) + 2)
-        free = np.union1d(support, sizes.nonzero()[0])
-        frame = _orthonormal(np.vstack([self.normals[:, free], _unit_rows(site.y[None, free])]))
-        y = site.y[free]
-        signs = np.sign(np.where(y != 0, y, -slopes[free]))
-        inverse = self._inverse(site, free, signs, frame)
-        move = -inverse(slopes[None, free])[0]
-        near = _largest(-signs * move / (np.abs(y) + _TINY), _MOST_STOPS)
-        near = near if (signs * (y + move) < 0).any() else near[:1]
-        columns, step = inverse(_unit(near, len(y))), np.zeros(len(y))
-        for _ in range(len(near) + 1):
-            reaches = np.where(signs * move < 0, np.maximum(-(y + step) / move, 0), math.inf)
-            step += min(reach := reaches.min(), 1) * move
-            if reach >= 1:
-                break
-            signs[j := reaches.argmin()] = 0
-            column = columns[near == j].ravel()
-            if not len(column) or not column[j] > 0:
-                break
-            move = (1 - reach) * (move - move[j] / column[j] * column)
-            columns = columns - np.outer(columns[:, j] / column[j], column)
-        # Rounding in the model must not move the stopped weights, or spoil the constraints.
-        step[signs == 0] = -y[signs == 0]
-        step[signs != 0] -= np.linalg.lstsq(frame[:, signs != 0], frame @ step, rcond=_DEPENDENT)[0]
-        is_sound = norm(frame @ step) < _DEPENDENT * norm(step) > _DEPENDENT**2 * norm(y)
-        return _embed(step * is_sound, free, len(slopes))
-
-    def _inverse(self, site: _Site, free: Array, signs: Array, frame: Array) -> _Solver:
-        """Return the inverse Hessian on the free weights, within the constraints."""
-        solve = _within(np.copy, frame)
-        if not self.pairs:
-            return partial(_two_loop, pairs=[], solve=solve)
-        if self.hessian and len(frame) < len(free) <= _MAX_MEASURED:
-            Z = _complement(np.vstack([self.normals[:, free], _unit_rows(site.Cy[None, free])]))
-            values, vectors = np.linalg.eigh(Z @ self.hessian.on(site, free, signs) @ Z.T)
-            values = np.abs(values) + _LEAST_EIGENVALUE * np.abs(values).max() + _TINY
-            axes = _project(vectors.T @ Z, frame)
-            solve = (axes.T / values @ axes).__rmatmul__
-        elif len(free) <= _NARROW_SUPPORT:
-            metric = self.problem.blocks(free, free)[0] + _SUPPORT_RIDGE * np.eye(len(free))
-            solve = _within(np.linalg.inv(metric).__rmatmul__, frame)
-        kept = [p for p in self.pairs if norm(p.step[free]) >= _SAME_FACE * norm(p.step)]
-        rows = np.array([[p.step[free], p.change[free]] for p in kept or [self.pairs[-1]]])
-        pairs = [
-            pair for step, change in _project(rows, frame) for pair in _pair(step, step, change)
-        ]
-        return partial(_two_loop, pairs=pairs, solve=solve)
-
-
-class _FittedMemory(_Memory):
-    """For a smooth cost. All the weights move, in a metric whose ridge is fitted to the steps."""
-
-    ridge: float
-
-    def __init__(self, cost: _BlackBox) -> None:
-        super().__init__(cost)
-        self.factoriser, self.learnt = _Factoriser(cost.problem), 0
-        self.solve: _Solver = lambda X: _project(X, cost.normals)
-        self._factorise(_LEAST_RIDGE)
-
-    def step(self, site: _Site, slopes: Array) -> Array:
-        step = -_two_loop(slopes[None], self.pairs, self.solve)[0]
-        return _project(step - (site.Cy @ step) * site.y, self.normals)
-
-    def learn(self, step: Array, C_step: Array, change: Array) -> None:
-        super().learn(step, C_step, change)
-        self.learnt += 1
-        if self.pairs and self.learnt >= _FIRST_FIT and self.learnt.bit_count() == 1:
-            ridge = self._fitted_ridge()
-            if not self.ridge / _REFACTOR < ridge < self.ridge * _REFACTOR:
-                old, misfit = (self.ridge, self.solve), self._misfit()
-                self._factorise(ridge)
-                if not self._misfit() < misfit:
-                    self.ridge, self.solve = old
-
-    def _misfit(self) -> float:
-        """The mean log of 1 / cos^2 between step and change, in the metric. 0 is a perfect fit."""
-        steps, C_steps, changes, curvatures = map(np.array, zip(*self.pairs, strict=True))
-        step_squares = ((C_steps + self.ridge * steps) * steps).sum(axis=1)
-        change_squares = (self.solve(changes) * changes).sum(axis=1)
-        return float(np.log(step_squares * change_squares / curvatures**2).mean())
-
-    def _fitted_ridge(self) -> float:
-        """Fit each change as a * C step + b * step, and return the median of b / a."""
-        ridges = []
-        for step, C_step, change, _ in list(self.pairs)[len(self.pairs) // 2 :]:
-            a, b = np.linalg.lstsq(np.array([C_step, step]).T, change)[0]
-            ridges.append(b / a if a > 0 else 1 / _LEAST_RIDGE)
-        return min(max(float(np.median(ridges)), _LEAST_RIDGE), 1 / _LEAST_RIDGE)
-
-    def _factorise(self, ridge: float) -> None:
-        self.ridge = ridge
-        for _ in range(_SIGMA_TRIALS if self.factoriser.cost <= _FACTOR_STEPS else 0):
-            if solve := self.factoriser.solver(1.0, 0, ridge):
-                self.solve = _within(solve, self.normals)
-                return
-            if (ridge := ridge * _SIGMA_GROWTH) > 1:
-                raise _not_definite(self.factoriser.problem.D, "w'Cw is negative for some w")
+        (self.block,) = _bordered([self.block], rows[None])
 
 
 # ---- 7. be > 0: the search among local minima ---------------------------------------------------
@@ -1835,18 +2065,22 @@ class _FittedMemory(_Memory):
 # The cost has many local minima. This is a multistart local search for one with a low merit: the
 # cost, plus a price for each non-zero and for weights that cancel. Cheap descents run on a working
 # set of points. They start in turn from the most promising pair of points, and from a perturbation
-# of one of the best minima so far. The best minimum is then polished, and the working set revised
-# until no point outside it wants to enter. `reduction` prunes that minimum by backward elimination.
+# of the best minimum so far. The best minimum is then polished, and the working set revised until
+# no point outside it wants to enter. `reduction` prunes that minimum by backward elimination.
 
 _STATIONARY = 1e-6  # The optimality that counts as converged.
-_ROUGH = 0.01  # The optimality at which minima are ranked, and a polish's aim beside its goal.
+_ROUGH = 0.01  # The optimality at which minima are ranked. A looser one ranks them wrongly.
+_AIM_MARGIN = 0.01  # A last descent aims at this share of the goal, so that the check agrees.
+_NUDGE = 0.01  # A start is moved by this share, in case it is a saddle.
 
 # Prices, as multiples of be. A long tail of small weights can lower the cost a little and triple
 # the support. Large weights that cancel on close points make such a tail nearly free.
 _NONZERO_PRICE = 0.1  # For each non-zero. A raised effort divides it, to lean to the lowest cost.
-_REDUCED_PRICES = (0.25, 0.45)  # Under `reduction`, without and with W, to stay within "classic".
+_REDUCED_PRICE = 0.25  # The same under `reduction`, which keeps fewer weights than "classic" does,
+_REDUCED_PRICE_UNDER_W = 0.45  # and with constraints, where "classic" keeps fewer still.
 _CANCELLATION_PRICE = 10.0  # For each decade beyond the free ratio: more than cancelling can gain.
 _GENERIC_SHARE = 0.1  # This share of a generic vector's cancellation is free, if that is larger.
+_HEADROOM = 100.0  # The free cancellation stays this far below where noise would stop a descent.
 _SUSPECT = 30.0  # The search abandons a descent at this multiple of the free cancellation.
 
 # Work is counted in multiply-adds, so that the same input always gives the same output.
@@ -1855,63 +2089,52 @@ _FULL_SIZE = 300  # A smaller problem has fewer minima, and gets less in proport
 _TRIAL_WORK = 1.5e5  # What the Python around a descent costs.
 _LEAST_GAP = 0.05  # Added to the gap that a search could close, as its lower end is rough.
 _RITZ_VECTORS = 2  # They point out the first starts. One alone is easily caught by a lone variable.
-_FIRST_SET = 96  # Points in the first working set, and three more for each constraint.
-_WORK_PER_ENTRY = 300  # The second has an entry for this much work, so gathering takes a tenth.
+_FIRST_SET = 96  # Points in the first working set, whose descents then take microseconds,
+_SET_PER_CONSTRAINT = 3  # and more for each constraint, to give its basic weight a choice.
+_CHEAPEST_SHARE = 0.4  # Of a working set's size, so many of the cheapest single points are added.
+_WORK_PER_ENTRY = 300  # The second set has an entry for this much work, so gathering takes a tenth.
 _MAX_SEARCH_SET = 1536  # Its blocks take 38 MB, and no longer stay in the cache.
 _RECRUITS = 64  # A revision takes in this many points, and as many as the support has.
-_FINALISTS = 4  # So many minima are kept, to perturb and to fall back on.
+_NEARNESS = 1e-6  # Among recruits with no slope, this breaks the tie for those near the support.
+_FINALISTS = 4  # So many minima are kept, to fall back on if the best one runs away.
 _CORRECTION = 0.6  # The l1 norm that a typical point needs to meet one constraint, roughly.
 _PAIR_ROWS = 96  # Pairs are priced for so many points at a time, which stay in the cache.
 _JUMPS = (0.6, -0.6, 1e6)  # Weights that a perturbation tries, as multiples of |w|_2,
 _LEAST_JUMP = 0.15  # and the least that it accepts. A smaller one would descend straight back.
+_REPLACED_BASICS = 4  # It also tries to replace each of so many of the largest basic weights.
+
 _GROWING = 0.3  # The optimality that will do while a wide support still grows.
-_CHEAP = 40  # Up to this many weights, a Newton step costs less than a revision.
-_FEW = 0.1  # A support still grows while this share of its size wants to enter.
+_WIDE = 40  # Past this many weights, a Newton step costs more than a revision.
+_GROWING_SHARE = 0.1  # A support still grows while this share of its size wants to enter.
+_PRUNED_SHARE = 0.1  # Of the weights, in each round of `reduction`. More would lose sparse minima.
 _FINE_PRUNING = 128  # A round also drops half of the weights beyond this many, as steps are dear.
-_PRUNE_AIM = 0.1  # The optimality at which the rounds of `reduction` are ranked.
-_PRUNED_SHARE = 0.1  # Of the weights, in each round of `reduction`.
+_PRUNING_GOAL = 0.1  # The optimality at which the rounds are ranked.
+_SALIENCY_RIDGE = 1e-12  # Keeps the Hessian behind the saliencies invertible.
+_SALIENCY_SLACK = 1e-6  # The constraints are held there by a penalty with this slack.
 
 
-def _minimise_sparse(ellipsoid: _Ellipsoid, start: Array, given: Array, options: _Options) -> _Log:
+def _minimise_sparse(ellipsoid: _Ellipsoid, start: _Point, given: Array, options: _Options) -> _Log:
     """`start` is admissible. `given` is the caller's, and is descended from if it is sparse."""
     problem = ellipsoid.problem
     if not problem.is_distinct.all():
-        change = problem.on_distinct(start[0]) - start[0]  # Its product reads only a few rows.
-        start = start + problem.multiply(change[None])[:, 0]
-        start /= np.sqrt(start[0] @ start[1])
-    outcome = _best_minimum(ellipsoid, start, given, options)
+        change = problem.on_distinct(start.y) - start.y  # Its product reads only a few rows.
+        start = start.plus(problem.point(change)).normalised()
+    outcome = _Search(ellipsoid, given, options).best_minimum(start)
+
     precision = problem.precision
     if outcome.stop is _Stop.RUNAWAY and precision.entries > precision.arithmetic:
         # Noise in C lets weights gain by cancelling. Charge for it, as Davidson's method does.
-        noise = precision.entries * precision.size_C
-        charged = replace(problem, ridge=noise * abs(problem.cost_of(outcome.point)))
-        ridged_start = charged.on_ellipsoid(start[0])
-        outcome = _best_minimum(replace(ellipsoid, problem=charged), ridged_start, given, options)
-        outcome = outcome._replace(point=problem.on_ellipsoid(outcome.point[0]))
+        charged = replace(problem, ridge=precision.noise_C * abs(problem.cost_of(outcome.point)))
+        search = _Search(replace(ellipsoid, problem=charged), given, options)
+        outcome = search.best_minimum(charged.on_ellipsoid(start.y))
+        outcome = outcome._replace(point=problem.on_ellipsoid(outcome.point.y))
+
     _require_digits(problem, outcome.point)
     log = _log_of(problem, start, outcome.point, options)
     return log.close(outcome.stop, outcome.optimality, reduced=options.reduction)
 
 
-def _best_minimum(ellipsoid: _Ellipsoid, start: Array, given: Array, options: _Options) -> _Outcome:
-    problem = ellipsoid.problem
-    search = _Search(ellipsoid, given, options)
-    search.explore()
-    finalists = [search.working_set.embed(minimum.iterate.y) for minimum in search.minima]
-    ritz = search.ritz[:, 0]  # With a small be, this may be better than any sparse point.
-    is_trusted = problem.cancellation(ritz[0]) < _SUSPECT * search.free
-    if is_trusted and (not finalists or search.merit_of(ritz) < search.minima[0].merit):
-        finalists.insert(0, ritz[0])
-    outcome = _first_sound(map(search.polish, finalists or [start[0]]))
-    for rival in [*search.best_single(), start]:  # No result may cost more than these do.
-        if problem.undercuts(rival, outcome.point):
-            outcome = search.polish(rival[0])
-    if options.reduction and outcome.stop is not _Stop.TOO_WIDE:
-        outcome = _first_sound(map(search.prune, [outcome.point[0], *finalists[1:]]))
-    return outcome._replace(stop=_Stop.UNBOUNDED) if search.is_unbounded else outcome
-
-
-def _first_sound(outcomes: Iterator[_Outcome]) -> _Outcome:
+def _first_sound(outcomes: Iterable[_Outcome[_Point]]) -> _Outcome[_Point]:
     """Return the first outcome that another start could not mend, or else the very first."""
     failures = []
     for outcome in outcomes:
@@ -1929,173 +2152,130 @@ class _Minimum(NamedTuple):
     perturbations: Iterator[_Iterate]
 
 
+class _Round(NamedTuple):
+    """Where a round of pruning ended. The fields are in the order that ranks the rounds."""
+
+    has_small: bool
+    merit: float
+    size: int
+    iterate: _Iterate
+
+
 class _Search:
     """The best minima so far, and the working set that they are on."""
 
     def __init__(self, ellipsoid: _Ellipsoid, given: Array, options: _Options) -> None:
-        self.ellipsoid, self.options = ellipsoid, options
+        self.ellipsoid = ellipsoid
         self.problem = problem = ellipsoid.problem
+        self.options = options
+        M = len(ellipsoid.normals)
+        leaning = max(options.effort, 1)
+        self.price = _NONZERO_PRICE / leaning
+        self.reduced_price = (_REDUCED_PRICE_UNDER_W if M else _REDUCED_PRICE) / leaning
+
         subspace = _Subspace(ellipsoid, _RITZ_VECTORS)
-        (self.lowest, self.ritz), self.is_unbounded = subspace.sketch(), subspace.is_unbounded
-        c, d = problem.diagonals
-        self.single_costs = np.where(c > problem.precision.entries, d / c, math.inf)
+        self.lowest, self.ritz = subspace.sketch()
+        self.is_unbounded = subspace.is_unbounded
+        has_length = problem.c > problem.precision.entries
+        self.single_costs = np.where(has_length, problem.d / problem.c, math.inf)
         self.corrections = _CORRECTION * math.sqrt(problem.N) * ellipsoid.normals
-        self.minima: list[_Minimum] = []  # The best first.
-        self.work, self.price = 0.0, _NONZERO_PRICE / max(options.effort, 1)
-        self.reduced_price = _REDUCED_PRICES[len(self.corrections) > 0] / max(options.effort, 1)
-        given = _as_start(problem, given) * _is_sparse(given)
-        self.starts = [given] if 0 < np.count_nonzero(given) <= _MAX_SUPPORT else []
-        heights = np.where(self.single_costs < math.inf, self.ritz[1] ** 2 / c, 0)
-        self.starts += [_unit(j, problem.N) for j in (heights * problem.is_distinct).argmax(axis=1)]
-        self.starts = self.starts if options.effort else self.starts[:1]
-        wanted = self._candidates(_FIRST_SET + 3 * len(ellipsoid.normals))
-        basis, _ = whole = _first_basis(ellipsoid.normals, problem.is_distinct)
-        smallest = _WorkingSet(problem, whole, basis, problem.blocks(basis, basis))
-        self.working_set = smallest.revised(np.any([wanted, *self.starts], axis=0))
+        self.starts = self._first_starts(given)
+
+        basis = _first_basis(ellipsoid.normals, problem.is_distinct)
+        blocks = problem.blocks(basis.points, basis.points)
+        wanted = np.any([self._candidates(_FIRST_SET + _SET_PER_CONSTRAINT * M), *self.starts], 0)
+        self.working_set = _WorkingSet(problem, basis, basis.points, blocks).revised(wanted)
         self.free = self._free_cancellation()
         self.limit = min(_RUNAWAY * self.free, problem.precision.most_cancellation)
+        self.minima: list[_Minimum] = []  # The best first.
+        self.work = 0.0
 
-    def merit(self, cost: float, count: Any, cancellation: float, price: float) -> float:
-        """The one measure by which minima are ranked, for a `price` on each of `count` weights."""
+    def best_minimum(self, start: _Point) -> _Outcome[_Point]:
+        """Search, and finish the best of what is found. It costs no more than the `start`."""
+        problem = self.problem
+        self._explore()
+        finalists = [self.working_set.embed(minimum.iterate.y) for minimum in self.minima]
+        ritz = self.ritz[0]  # With a small be, this may be better than any sparse point.
+        is_trusted = problem.cancellation(ritz.y) < _SUSPECT * self.free
+        if is_trusted and (not finalists or self._merit_of(ritz) < self.minima[0].merit):
+            finalists.insert(0, ritz.y)
+
+        outcome = _first_sound(map(self._polish, finalists or [start.y]))
+        for rival in (self._best_single(), start):
+            if rival and problem.undercuts(rival, outcome.point):
+                outcome = self._polish(rival.y)
+        if self.options.reduction and outcome.stop is not _Stop.TOO_WIDE:
+            outcome = _first_sound(map(self._prune, [outcome.point.y, *finalists[1:]]))
+        return outcome._replace(stop=_Stop.UNBOUNDED) if self.is_unbounded else outcome
+
+    def _merit(self, cost: float, cancellation: float, y: Array, price: float) -> float:
+        """The one measure by which minima are ranked, for a `price` on each non-zero of y."""
         decades = math.log10(max(cancellation / self.free, 1.0))
-        return cost + self.problem.be * (price * count + _CANCELLATION_PRICE * decades)
+        size = int(np.count_nonzero(y))
+        return cost + self.problem.be * (price * size + _CANCELLATION_PRICE * decades)
 
-    def merit_of(self, point: Array) -> float:
-        problem, y = self.problem, point[0]
-        cost, cancellation = problem.cost_of(point), problem.cancellation(y)
-        return self.merit(cost, np.count_nonzero(y), cancellation, self.price)
+    def _merit_of(self, point: _Point) -> float:
+        cancellation = self.problem.cancellation(point.y)
+        return self._merit(self.problem.cost_of(point), cancellation, point.y, self.price)
 
-    def explore(self) -> None:
+    # Exploring.
+
+    def _first_starts(self, given: Array) -> list[Array]:
+        """Return the caller's start if it is sparse, and the point where each Ritz vector peaks."""
+        problem = self.problem
+        starts = []
+        if _is_sparse(given):
+            given = _as_start(problem, given)
+            if 0 < np.count_nonzero(given) <= _MAX_SUPPORT:
+                starts.append(given)
+        is_eligible = problem.is_distinct & (self.single_costs < math.inf)
+        heights = np.where(is_eligible, self.ritz.Cy**2 / problem.c, 0)
+        starts.extend(_unit(heights.argmax(axis=1), problem.N))
+        return starts if self.options.effort else starts[:1]
+
+    def _explore(self) -> None:
         """Descend from the starts, and then spend what the effort allows on a larger set."""
-        problem, effort, lowest = self.problem, self.options.effort, self.lowest
-        self._try_all(self.starts)
-        # No merit is below the lowest eigenvalue, so the gap to it is the most that can be gained.
-        merit = self.minima[0].merit if self.minima else math.inf
-        gap = min(1, _LEAST_GAP + (merit - lowest) / max(abs(merit), abs(lowest)))
-        allowance = _SEARCH_WORK * min(problem.N / _FULL_SIZE, 1) * max(effort * gap, effort - 1)
+        for y in self.starts:
+            self._try(self.working_set.enter(y))
+        allowance = self._allowance()
         if self.work < allowance:
-            largest = _MAX_SEARCH_SET if problem.is_stored else 0  # A row costs a whole product.
+            largest = _MAX_SEARCH_SET if self.problem.is_stored else 0  # A row costs a product.
             self._widen(min(int(math.sqrt(allowance / _WORK_PER_ENTRY)), largest))
-        pairs = self.working_set.pairs(self.corrections, lowest, self.free)
+        pairs = self.working_set.pairs(self.corrections, self.lowest, self.free)
         while self.work < allowance:
             self._try(next(pairs))
             if self.minima and self.work < allowance:
                 self._try(next(self.minima[0].perturbations))
 
-    def best_single(self) -> list[Array]:
-        """Return the cheapest single variable that is admissible, if any is."""
-        costs = np.where(_lengths(self.ellipsoid.normals.T) < _DEPENDENT, self.single_costs, np.inf)
-        single = _unit(costs.argmin(), self.problem.N)
-        return [self.problem.on_ellipsoid(single)] if costs.min() < math.inf else []
-
-    def polish(self, start: Array) -> _Outcome:
-        """Descend, and revise the working set until no point outside it wants to enter."""
-        problem, goal, steps = self.problem, self.options.goal(_STATIONARY), self.options.Nit_inner
-        y, working_set, stalled = _as_start(problem, start), self.working_set, False
-        limit = max(self.limit, 2 * problem.cancellation(start))
-        # Newton's method would rest on a symmetric saddle, so begin a little to one side.
-        y *= 1 + _ROUGH / max(math.sqrt(y @ y), 1) * np.sin(np.arange(problem.N))
-        wanted, stop = y != 0, _Stop.ITERATION_LIMIT
-        aim = _GROWING if np.count_nonzero(y) > _CHEAP and self.options.Nit > 1 else _ROUGH * goal
-        best = math.inf
-        for _ in range(self.options.Nit):
-            if np.count_nonzero(y) > _MAX_SUPPORT:
-                stop = _Stop.TOO_WIDE
-                break
-            if wanted[working_set.members].sum() < wanted.sum():
-                working_set = working_set.revised(wanted)
-            iterate = working_set.enter(y[working_set.members])
-            end = working_set.descend(iterate, aim, steps, limit)
-            if end.stop is not _Stop.STATIONARY:  # Noise in C may be the cause.
-                _check_precision(problem, working_set.blocks.C)
-            if end.stop is _Stop.RUNAWAY:
-                y, stop = start, end.stop
-                break
-            _remove_perturbation(iterate, problem.be)
-            y, signs = working_set.embed(iterate.y), working_set.embed(iterate.signs)
-            count = np.count_nonzero(y)
-            if self.options.reduction:
-                merit = self.merit(end.cost, count, end.cancellation, self.reduced_price)
-                if merit > best:
-                    break
-                best = merit
-            point = problem.on_ellipsoid(y)
-            excesses, optimality = _check(self.ellipsoid, point, signs)
-            excesses[working_set.members] = np.minimum(excesses[working_set.members], 0)
-            if excesses.max() > goal:
-                wanted = _recruit(signs != 0, excesses)
-                is_growing = np.count_nonzero(excesses > aim) > _FEW * count and count > _CHEAP
-                aim = _GROWING if is_growing else _ROUGH * goal
-            elif aim == _GROWING:
-                if self.options.reduction:
-                    break
-                aim = _ROUGH * goal
-            elif end.stop is not _Stop.ITERATION_LIMIT:
-                if optimality <= _STATIONARY or stalled:
-                    stop = _Stop.STATIONARY if optimality <= _STATIONARY else _Stop.STALLED
-                    return _Outcome(point, stop, optimality)
-                stalled = True  # The first failure may come from removing the perturbation.
-        point = problem.on_ellipsoid(y)
-        return _Outcome(point, stop, _check(self.ellipsoid, point, np.sign(y))[1])
-
-    def prune(self, y: Array) -> _Outcome:
-        """Drop the least useful weights in rounds, descend on the rest, and return the best."""
-        problem, options, working_set = self.problem, self.options, self.working_set.revised(y != 0)
-        goal = _ROUGH * options.goal(_STATIONARY)
-        limit = max(self.limit, 2 * problem.cancellation(y))
-        price = self.reduced_price
-        y, rounds, count = y[working_set.members], [], problem.N + 1
-        while y.any():
-            iterate = working_set.enter(y)
-            end = working_set.descend(iterate, _PRUNE_AIM, options.Nit_inner, limit, admit=False)
-            _remove_perturbation(iterate, problem.be)
-            if np.count_nonzero(y) >= count:  # The constraints need all that are left.
-                break
-            count = int(np.count_nonzero(y))
-            has_small = _has_small(y * working_set.blocks.scale, options.tol[2])
-            merit = self.merit(end.cost, count, end.cancellation, price)
-            rounds.append((has_small, merit, count, iterate))
-            if min(rounds)[:2] < (False, end.cost + problem.be * price * (len(iterate.basis) + 1)):
-                break
-            sizes = working_set.saliencies(iterate, self.lowest)
-            surplus = max(count - _FINE_PRUNING, 0)
-            y = _keep_largest(y, sizes, int((1 - _PRUNED_SHARE) * count) - surplus // 2)
-        for _, _, _, iterate in sorted(rounds):
-            working_set.descend(iterate, goal, options.Nit_inner, limit, admit=False)
-            _remove_perturbation(iterate, problem.be)
-            has_small = _has_small(iterate.y * working_set.blocks.scale, options.tol[2])
-            if not has_small or min(rounds)[0]:
-                break
-        point = problem.on_ellipsoid(working_set.embed(iterate.y))
-        excesses = _check(self.ellipsoid, point, working_set.embed(iterate.signs))[0]
-        optimality = excesses[point[0] != 0].max(initial=0)
-        stop = _Stop.STATIONARY if optimality <= _STATIONARY else _Stop.STALLED
-        return _Outcome(point, _Stop.SMALL_WEIGHTS if has_small else stop, optimality)
+    def _allowance(self) -> float:
+        """No merit is below the lowest eigenvalue, so the gap to it is the most to be gained."""
+        effort = self.options.effort
+        merit = self.minima[0].merit if self.minima else math.inf
+        gap = min(1, _LEAST_GAP + (merit - self.lowest) / max(abs(merit), abs(self.lowest)))
+        return _SEARCH_WORK * min(self.problem.N / _FULL_SIZE, 1) * max(effort * gap, effort - 1)
 
     def _try(self, iterate: _Iterate) -> None:
         """Descend roughly, and keep the minimum if it is new and among the best."""
         limit = min(_SUSPECT * self.free, self.limit)
         end = self.working_set.descend(iterate, _ROUGH, self.options.Nit_inner, limit)
-        # A descent that found no minimum pays the most that the penalty could be.
-        price = self.price + (end.stop in (_Stop.RUNAWAY, _Stop.STALLED))
-        merit = self.merit(end.cost, np.count_nonzero(iterate.y), end.cancellation, price)
         self.work += end.work + _TRIAL_WORK
+        price = self.price
+        if end.stop in (_Stop.RUNAWAY, _Stop.STALLED):
+            price += 1  # It found no minimum, and pays the most that the penalty could be.
+        merit = self._merit(end.cost, end.cancellation, iterate.y, price)
         same = _ROUGH**2 * max(abs(merit), self.problem.be)  # What a rough descent leaves.
         if merit < math.inf and all(abs(merit - known.merit) > same for known in self.minima):
             new = _Minimum(merit, iterate, self.working_set.perturbations(iterate, self.free))
             self.minima = sorted([*self.minima, new], key=lambda kept: kept.merit)[:_FINALISTS]
 
-    def _try_all(self, starts: list[Array]) -> None:
-        for y in starts:
-            self._try(self.working_set.enter(y[self.working_set.members]))
-
     def _candidates(self, size: int) -> Array:
         """Mark about `size` points that could serve a new minimum."""
-        problem, wanted = self.problem, np.zeros(self.problem.N, bool)
+        problem = self.problem
         penalties = _corrected(1, _lengths(self.corrections.T) ** 2, len(self.corrections))
         estimates = np.maximum(self.single_costs, self.lowest) + problem.be * penalties
-        wanted[_largest(-estimates, int(_PEAKS_SHARE * size))] = True
-        wanted[_shortlist(problem, self.ritz[1], size)] = True
+        wanted = np.full(problem.N, False)
+        wanted[_largest(-estimates, int(_CHEAPEST_SHARE * size))] = True
+        wanted[_shortlist(problem, self.ritz.Cy, size)] = True
         return wanted
 
     def _widen(self, size: int) -> None:
@@ -2103,28 +2283,148 @@ class _Search:
         old = self.working_set
         if len(old.members) == self.problem.N or not self.minima:
             return
-        y, signs = map(old.embed, self.minima[0].iterate[:2])
-        excesses = _check(self.ellipsoid, self.problem.on_ellipsoid(y), signs)[0]
+        best = self.minima[0].iterate
+        y = old.embed(best.y)
+        signs = old.embed(best.signs)
+        excesses = _excesses(self.ellipsoid, self.problem.on_ellipsoid(y), signs)
         wanted = _recruit(signs != 0, excesses) | self._candidates(max(size, _FIRST_SET))
         wanted[old.members] = True
-        self.working_set, self.minima = old.revised(wanted), []
-        self._try_all([y])
+        self.working_set = old.revised(wanted)
+        self.minima = []
+        self._try(self.working_set.enter(y))
 
     def _free_cancellation(self) -> float:
         """Allow for the starts, and for a generic admissible vector clear of C's main direction.
 
         The latter's ratio is huge for data far from the origin, where useful weights must cancel.
         """
-        C, members = self.working_set.blocks.C, self.working_set.members
+        C = self.working_set.blocks.C
+        members = self.working_set.members
+
+        def ratio(y: Array) -> float:
+            return C.diagonal() @ y**2 / max(y @ C @ y, _TINY)
+
         normals = _orthonormal(self.ellipsoid.normals[:, members])
-        y = _project(base.generic_vectors(1, len(C))[0], normals)
-        y = _project(y, _orthonormal(_unit_rows((C @ y)[None]), normals))
-        vectors = y, *(start[members] for start in self.starts)
-        generic, *others = (C.diagonal() @ y**2 / max(y @ C @ y, _TINY) for y in vectors)
+        (generic,) = base.generic_vectors(1, len(C))
+        generic = _project(generic, normals)
+        generic = _project(generic, _orthonormal(_unit_rows((C @ generic)[None]), normals))
+        needed = max(_GENERIC_SHARE * ratio(generic), *(ratio(y[members]) for y in self.starts))
         # Keep seven digits of y'Cy, and room for descents below where noise would stop them.
-        room = self.problem.precision.most_cancellation / _FREE_CANCELLATION
-        needed = min(max(_GENERIC_SHARE * generic, *others), _CONSTRAINT_ERROR / base.EPS, room)
-        return max(needed, _FREE_CANCELLATION)
+        room = self.problem.precision.most_cancellation / _HEADROOM
+        return max(min(needed, _CONSTRAINT_ERROR / base.EPS, room), _FREE_CANCELLATION)
+
+    # Finishing.
+
+    def _best_single(self) -> _Point | None:
+        """Return the cheapest single variable that is admissible, if any is."""
+        is_admissible = _lengths(self.ellipsoid.normals.T) < _DEPENDENT
+        costs = np.where(is_admissible, self.single_costs, math.inf)
+        if costs.min() < math.inf:
+            return self.problem.on_ellipsoid(_unit(costs.argmin(), self.problem.N))
+        return None
+
+    def _polish(self, start: Array) -> _Outcome[_Point]:
+        """Descend, and revise the working set until no point outside it wants to enter.
+
+        Under `reduction` it ends sooner, once more weights no longer pay.
+        """
+        problem = self.problem
+        options = self.options
+        goal = options.goal(_STATIONARY)
+        limit = max(self.limit, 2 * problem.cancellation(start))
+        y = _as_start(problem, start)
+        # Newton's method would rest on a symmetric saddle, so begin a little to one side.
+        y *= 1 + _NUDGE / max(math.sqrt(y @ y), 1) * np.sin(np.arange(problem.N))
+        working_set = self.working_set
+        wanted = y != 0
+        is_growing = np.count_nonzero(y) > _WIDE and options.Nit > 1
+        has_stalled = False
+        last_merit = math.inf
+
+        for _ in range(options.Nit):
+            if np.count_nonzero(y) > _MAX_SUPPORT:
+                return self._checked(y, _Stop.TOO_WIDE)
+            if wanted[working_set.members].sum() < wanted.sum():
+                working_set = working_set.revised(wanted)
+            iterate = working_set.enter(y)
+            aim = _GROWING if is_growing else _AIM_MARGIN * goal
+            end = working_set.descend(iterate, aim, options.Nit_inner, limit)
+            if end.stop is not _Stop.STATIONARY:  # Noise in C may be the cause.
+                _check_precision(problem, working_set.blocks.C)
+            if end.stop is _Stop.RUNAWAY:
+                return self._checked(start, end.stop)
+            _remove_perturbation(iterate, problem.be)
+            y = working_set.embed(iterate.y)
+            if options.reduction:
+                merit = self._merit(end.cost, end.cancellation, y, self.reduced_price)
+                if merit > last_merit:
+                    break
+                last_merit = merit
+
+            point = problem.on_ellipsoid(y)
+            signs = working_set.embed(iterate.signs)
+            excesses = _excesses(self.ellipsoid, point, signs)
+            optimality = excesses.max(initial=0)
+            excesses[working_set.members] = np.minimum(excesses[working_set.members], 0)
+            if excesses.max() > goal:
+                wanted = _recruit(signs != 0, excesses)
+                size = np.count_nonzero(y)
+                is_growing = size > _WIDE and np.sum(excesses > aim) > _GROWING_SHARE * size
+            elif is_growing:
+                if options.reduction:
+                    break
+                is_growing = False
+            elif end.stop is not _Stop.ITERATION_LIMIT:
+                if optimality <= _STATIONARY:
+                    return _Outcome(point, _Stop.STATIONARY, optimality)
+                if has_stalled:
+                    return _Outcome(point, _Stop.STALLED, optimality)
+                has_stalled = True  # The first failure may come from removing the perturbation.
+        return self._checked(y, _Stop.ITERATION_LIMIT)
+
+    def _checked(self, y: Array, stop: _Stop) -> _Outcome[_Point]:
+        point = self.problem.on_ellipsoid(y)
+        return _Outcome(point, stop, _excesses(self.ellipsoid, point, np.sign(y)).max(initial=0))
+
+    def _prune(self, y: Array) -> _Outcome[_Point]:
+        """Drop the least useful weights in rounds, descend on the rest, and return the best."""
+        problem = self.problem
+        working_set = self.working_set.revised(y != 0)
+        limit = max(self.limit, 2 * problem.cancellation(y))
+
+        def settle(iterate: _Iterate, goal: float) -> tuple[_Descent, bool]:
+            end = working_set.descend(iterate, goal, self.options.Nit_inner, limit, admit=False)
+            _remove_perturbation(iterate, problem.be)
+            w = iterate.y * working_set.blocks.scale
+            return end, _has_small(w, self.options.tol.reduction)
+
+        rounds: list[_Round] = []
+        while y.any():
+            iterate = working_set.enter(y)
+            end, has_small = settle(iterate, _PRUNING_GOAL)
+            size = int(np.count_nonzero(iterate.y))
+            if rounds and size >= rounds[-1].size:  # The constraints need all that are left.
+                break
+            merit = self._merit(end.cost, end.cancellation, iterate.y, self.reduced_price)
+            rounds.append(_Round(has_small, merit, size, iterate))
+            # Later rounds will cost more than this one, and pay for a weight beyond the basis.
+            least_merit = end.cost + problem.be * self.reduced_price * (len(iterate.basis) + 1)
+            best = min(rounds)
+            if not best.has_small and best.merit < least_merit:
+                break
+            kept = int((1 - _PRUNED_SHARE) * size) - max(size - _FINE_PRUNING, 0) // 2
+            saliencies = working_set.saliencies(iterate, self.lowest)
+            y = working_set.embed(_keep_largest(iterate.y, saliencies, kept))
+
+        for chosen in sorted(rounds):  # The last digits can take a weight below the threshold.
+            _, has_small = settle(chosen.iterate, _AIM_MARGIN * self.options.goal(_STATIONARY))
+            if not has_small or min(rounds).has_small:
+                break
+        point = problem.on_ellipsoid(working_set.embed(chosen.iterate.y))
+        excesses = _excesses(self.ellipsoid, point, working_set.embed(chosen.iterate.signs))
+        optimality = excesses[point.y != 0].max(initial=0)
+        stop = _Stop.STATIONARY if optimality <= _STATIONARY else _Stop.STALLED
+        return _Outcome(point, _Stop.SMALL_WEIGHTS if has_small else stop, optimality)
 
 
 def _as_start(problem: _Problem, y: Array) -> Array:
@@ -2133,15 +2433,18 @@ def _as_start(problem: _Problem, y: Array) -> Array:
     return y * np.sign(y[np.abs(y).argmax()])
 
 
-def _recruit(wanted: Array, excesses: Array) -> Array:
-    """Mark, beside the support, the points with the steepest slopes."""
-    count, index = _RECRUITS + int(wanted.sum()), np.arange(len(wanted))
-    if np.count_nonzero(excesses[~wanted] > _DEPENDENT - 1) < count:
+def _recruit(in_support: Array, excesses: Array) -> Array:
+    """Mark the support, and beside it the points with the steepest slopes."""
+    count = _RECRUITS + int(in_support.sum())
+    has_slope = excesses > _CANCELLED - 1
+    if np.count_nonzero(has_slope & ~in_support) < count:
         # Banded matrices show no slope beyond the support's edge, so guess by index.
-        support = wanted.nonzero()[0]
+        index = np.arange(len(in_support))
+        support = np.flatnonzero(in_support)
         nearest = support[np.searchsorted((support[1:] + support[:-1]) / 2, index)]
-        excesses = np.maximum(excesses, -1) + _STATIONARY / (1 + np.abs(index - nearest))
-    wanted[_largest(np.where(wanted, -math.inf, excesses), count)] = True
+        excesses = np.maximum(excesses, -1) + _NEARNESS / (1 + np.abs(index - nearest))
+    wanted = in_support.copy()
+    wanted[_largest(np.where(in_support, -math.inf, excesses), count)] = True
     return wanted
 
 
@@ -2155,51 +2458,67 @@ class _Descent(NamedTuple):
 
 
 class _WorkingSet:
-    """The problem on a subset of the points, held dense."""
+    """The problem on some of the points, its members, held dense."""
 
-    def __init__(self, problem: _Problem, whole: _Basis, members: Array, blocks: Array) -> None:
-        self.problem, self.whole, self.members = problem, whole, members
-        (C, D), scale = blocks, problem.scale[members]
-        self.blocks = _Blocks(C, D, scale, problem.be, problem.precision.products)
-        # The basis comes first, and stays there in every revision.
-        self.origin = np.arange(len(whole[0])), whole[1].take(members, axis=1)
+    def __init__(self, problem: _Problem, basis: _Basis, members: Array, blocks: Array) -> None:
+        self.problem = problem
+        self.basis = basis  # Of the whole problem.
+        self.members = members
+        C, D = blocks
+        self.blocks = _Blocks(C, D, problem.scale[members], problem.be, problem.precision.products)
+        # The basic points are the first members, and stay there in every revision.
+        self.origin = _Basis(np.arange(len(basis.points)), basis.tableau.take(members, axis=1))
 
     def revised(self, wanted: Array) -> _WorkingSet:
         """Return the set for the marked points. Those held already come first, and are not read."""
-        problem, marked = self.problem, self.problem.on_distinct(wanted) > 0
-        marked[self.whole[0]] = True
-        held = marked[self.members].nonzero()[0]
-        marked[self.members] = False
-        members = np.append(self.members[held], marked.nonzero()[0])
-        old = [A.take(held, axis=0).take(held, axis=1) for A in (self.blocks.C, self.blocks.D)]
-        blocks = _bordered(old, problem.blocks(members[len(held) :], members))
-        return _WorkingSet(problem, self.whole, members, blocks)
+        is_new = self.problem.on_distinct(wanted) > 0
+        is_new[self.basis.points] = True
+        held = np.flatnonzero(is_new[self.members])
+        is_new[self.members] = False
+        new = np.flatnonzero(is_new)
+        members = np.append(self.members[held], new)
+        known = [A.take(held, axis=0).take(held, axis=1) for A in (self.blocks.C, self.blocks.D)]
+        blocks = _bordered(known, self.problem.blocks(new, members))
+        return _WorkingSet(self.problem, self.basis, members, blocks)
 
     def embed(self, values: Array) -> Array:
+        """Spread the members' values over all the points."""
         return _embed(values, self.members, self.problem.N)
 
     def enter(self, y: Array) -> _Iterate:
-        return _enter(self.origin, y)
+        """Make an iterate of weights on all the points."""
+        return _enter(self.origin, y[self.members])
 
     def descend(
         self, iterate: _Iterate, goal: float, steps: int, limit: float, admit: bool = True
     ) -> _Descent:
         """Move the iterate in place. Unless it may `admit` points, its support can only shrink."""
-        blocks, total, aims = self.blocks, 0.0, (float(goal), float(limit), admit)
+        total_work = 0.0
         while True:
-            stop, cost, ratio, taken, work = _newton_descent(blocks, iterate, aims, steps)
-            steps, total = steps - taken, total + work
-            if stop != _PAUSED or not steps:
-                stops = _Stop.STATIONARY, _Stop.ITERATION_LIMIT, _Stop.STALLED, _Stop.RUNAWAY
-                return _Descent(stops[stop], cost, ratio, total)
+            ending, cost, cancellation, taken, work = _newton_descent(
+                self.blocks, iterate, float(goal), float(limit), admit, steps
+            )
+            steps -= taken
+            total_work += work
+            if ending != _PAUSED or not steps:
+                break
+        stops = {
+            _ARRIVED: _Stop.STATIONARY,
+            _PAUSED: _Stop.ITERATION_LIMIT,
+            _STALLED: _Stop.STALLED,
+            _RAN_AWAY: _Stop.RUNAWAY,
+        }
+        return _Descent(stops[ending], cost, cancellation, total_work)
 
     def saliencies(self, iterate: _Iterate, lowest: float) -> Array:
         """Estimate what w'Dw would lose without each weight, once the others made up for it."""
-        support = iterate.y.nonzero()[0]
-        y, C, D = iterate.y[support], *(A[support][:, support] for A in self.blocks[:2])
+        support = np.flatnonzero(iterate.y)
+        y = iterate.y[support]
+        C = self.blocks.C[support][:, support]
+        D = self.blocks.D[support][:, support]
+        hessian = D - min(lowest, y @ D @ y) * C + _SALIENCY_RIDGE * np.eye(len(y))
         held = _unit_rows(np.vstack([iterate.tableau[:, support], C @ y]))
-        hessian = D - min(lowest, y @ D @ y) * C + _STATIONARY**2 * np.eye(len(y))
-        hessian += held.T @ held * np.abs(hessian).max() / _STATIONARY  # A quadratic penalty.
+        hessian += held.T @ held * np.abs(hessian).max() / _SALIENCY_SLACK
         saliencies = y**2 / np.abs(np.linalg.inv(hessian).diagonal())
         saliencies[np.abs(y).argmax()] = math.inf
         return _embed(saliencies, support, len(iterate.y))
@@ -2234,30 +2553,42 @@ class _WorkingSet:
             y = np.zeros(len(C))
             y[partners[point]] = signs[point]
             y[point] = 1.0
-            yield self.enter(y)
+            yield _enter(self.origin, y)
 
     def perturbations(self, iterate: _Iterate, free: float) -> Iterator[_Iterate]:
         """Yield, without end, the iterate with one more large weight, the cheapest first."""
-        (y, _, basis, T), scale = iterate, self.blocks.scale
-        support, w = y.nonzero()[0], y * scale
+        y, _, basis, tableau = iterate
+        scale = self.blocks.scale
+        w = y * scale
         # A row for each kind of jump: a set length, or as far as a large basic weight's zero.
-        rows = np.argsort(-np.abs(w[basis]))[:_FINALISTS]
-        t = np.vstack([np.outer(_JUMPS, norm(w) / scale), y[basis[rows], None] / T[rows]])
-        forms = []
-        for A in (self.blocks.C, self.blocks.D):
-            Ay = y[support] @ A[support]
-            squares = A.diagonal() + (T * (A[basis][:, basis] @ T - 2 * A[basis])).sum(axis=0)
-            forms.append(y @ Ay + t * (2 * (Ay - Ay[basis] @ T) + t * squares))
-        basic = np.abs(w[basis, None] - t[:, None] * (T * scale[basis, None]))
-        w[basis], new = 0, np.abs(t * scale)
-        l1, l2 = np.abs(w).sum() + new + basic.sum(axis=1), w @ w + new**2 + (basic**2).sum(axis=1)
-        costs = forms[1] / forms[0] + self.blocks.be * l1**2 / l2
-        is_far = (new > _LEAST_JUMP * norm(y * scale)) & (y == 0)
-        costs[~(is_far & (forms[0] * free > t * t))] = math.inf
+        rows = np.argsort(-np.abs(w[basis]))[:_REPLACED_BASICS]
+        jumps = np.vstack([np.outer(_JUMPS, norm(w) / scale), y[basis[rows], None] / tableau[rows]])
+
+        new = np.abs(jumps * scale)
+        is_far = (new > _LEAST_JUMP * norm(w)) & (y == 0)
+        basic = np.abs(w[basis, None] - jumps[:, None] * (tableau * scale[basis, None]))
+        w[basis] = 0
+        l1 = np.abs(w).sum() + new + basic.sum(axis=1)
+        l2 = w @ w + new**2 + (basic**2).sum(axis=1)
+        squares = _forms_after_jumps(self.blocks.C, iterate, jumps)
+        costs = _forms_after_jumps(self.blocks.D, iterate, jumps) / squares
+        costs += self.blocks.be * l1**2 / l2
+        costs[~(is_far & (squares * free > jumps**2))] = math.inf
+
         for point in itertools.cycle(np.argsort(costs.min(axis=0))):
             moved = _Iterate(*(part.copy() for part in iterate))
-            moved.y[point] = t[costs[:, point].argmin(), point]
+            moved.y[point] = jumps[costs[:, point].argmin(), point]
             yield moved
+
+
+def _forms_after_jumps(A: Array, iterate: _Iterate, jumps: Array) -> Array:
+    """Return y'Ay after each point's weight has jumped, and the basic weights have followed."""
+    y, _, basis, T = iterate
+    support = np.flatnonzero(y)
+    Ay = y[support] @ A[support]
+    slopes = Ay - Ay[basis] @ T
+    curvatures = A.diagonal() + (T * (A[basis][:, basis] @ T - 2 * A[basis])).sum(axis=0)
+    return y @ Ay + jumps * (2 * slopes + jumps * curvatures)
 
 
 def _corrected(count: int, square: Array | float, M: int) -> Array:
@@ -2276,13 +2607,16 @@ def _pair_forms(A: Array, rows: slice, sign: int) -> Array:
 # ---- 8. be > 0: the active-set Newton descent ---------------------------------------------------
 #
 # An active-set Newton method on the reduced gradient. It moves any weights on a working set to a
-# local minimum, with exact zeros, and never raises the cost. docs/algorithms.md derives the model.
+# local minimum, with exact zeros, and never raises the cost. docs/algorithms.md derives the model,
+# with the same symbols: q = y'Dy, rho = |w|_1 / |w|_2^2, and the vectors b and u.
 #
 # With the signs held, the cost is smooth. The weights that have a sign are the active set. As in
 # the simplex method, one of them for each constraint is basic: it follows from the others through
 # the tableau. So each other point has a direction along which the constraints hold. A step admits
 # the zero weights with the steepest slopes, builds a convex model along the active directions, and
 # makes a projected search towards its minimum, which stops each weight that reaches zero.
+#
+# The kernels spell out their loops, since numba compiles array expressions slowly.
 
 _LEAST_PIVOT = 1e-9  # A smaller entry of the tableau may be rounding.
 _WORST_TABLEAU = 30.0  # A larger entry on an active point shows that it would make a better basis.
@@ -2290,22 +2624,25 @@ _PERTURBATION = 1e-9  # A basic weight is never zero, but this times be, so that
 _PERTURBATION_SPREAD = 100.0  # Pivots pass that on to other weights, up to this much larger.
 _SHIFT_GROWTH = 4.0  # The factor between tries at making the model convex,
 _FIRST_SHIFT = _SHIFT_GROWTH**-3  # from this share of its concave part on.
-_LONGEST_STEP = 256.0  # The most that a Newton step is stretched.
+_DIAGONAL_ROUNDING = 10 * base.EPS  # This share is added, so that rounding alone forces no shift.
+_PANEL = 32  # Rows that a Cholesky factorisation works on at a time. They stay in the cache.
+_LONGEST_STEP = 256.0  # The most that a step is stretched.
 _LINE_TRIALS = 60  # Step lengths are halved or doubled, so this spans all of float64's digits.
-_IDLE_STEPS = 10  # It stalls after so many that gain only rounding, and 3 for each constraint.
+_LEAST_SQUARE_LEFT = 0.5  # A step that takes y'Cy below this has left the model far behind.
+_IDLE_STEPS = 10  # It stalls after so many steps that gain only rounding,
+_IDLE_PER_CONSTRAINT = 3  # and more for each constraint, whose pivots may gain nothing.
 _STEP_OVERHEAD = 1e4  # What a step costs beside its loops, in multiply-adds,
 _GATHER_WORK = 12  # and what an entry of the model does.
+_FACTOR_SPEED = 12  # A factorisation's work is the cube of its size over this, as it vectorises.
 _PAUSE_WORK = 1e9  # After this much work, about 0.2 s, a descent returns to let Ctrl-C in.
 
 # Large weights that cancel on close points lower the penalty without making w sparse. They show
 # in the cancellation ratio, sum(C_ii y_i^2), which is near y'Cy = 1 without that.
 _FREE_CANCELLATION = 100.0  # A ratio that the merit accepts: opposite weights of about 7.
 _RUNAWAY = 2e4  # At this multiple of it, a descent is stopped. y'Cy still has nine digits.
+_PLUNGE = 2e4  # So is one whose cost falls this far beyond that limit, where C is null.
 
-_ARRIVED, _PAUSED, _STALLED, _RAN_AWAY = range(4)  # How a descent can end.
-
-_DIAGONAL_ROUNDING = 10 * base.EPS  # This share is added, so that rounding alone forces no shift.
-_PANEL = 32  # Rows that a Cholesky factorisation works on at a time. They stay in the cache.
+_ARRIVED, _PAUSED, _STALLED, _RAN_AWAY = range(4)  # How a kernel's descent can end.
 
 
 class _Blocks(NamedTuple):
@@ -2318,8 +2655,15 @@ class _Blocks(NamedTuple):
     rounding: float  # In a product.
 
 
+class _Basis(NamedTuple):
+    """The constraints are ``tableau @ y = 0``, where ``tableau[:, points]`` is the identity."""
+
+    points: Array
+    tableau: Array
+
+
 class _Iterate(NamedTuple):
-    """The constraints are ``tableau @ y = 0``, where ``tableau[:, basis]`` is the identity."""
+    """Weights on a working set, the signs that they are held to, and their own basis."""
 
     y: Array
     signs: Array
@@ -2338,7 +2682,7 @@ class _Terms(NamedTuple):
     Dy: Array
     gradient: Array  # `_reduce_gradient` fills it in.
     n_active: int
-    quadratic: float
+    q: float
     l1: float
     l2: float  # Squared.
     cancellation: float
@@ -2353,95 +2697,114 @@ class _Model(NamedTuple):
     followers: Array  # How each basic weight moves along each direction.
 
 
-def _first_basis(normals: Array, eligible: Array) -> _Basis:
-    basis, tableau = np.zeros(len(normals), np.intp), normals.copy()
+def _first_basis(normals: Array, is_eligible: Array) -> _Basis:
+    points = np.zeros(len(normals), np.intp)
+    tableau = normals.copy()
     for row, entries in enumerate(tableau):
-        _pivot(tableau, basis, row, np.abs(entries * eligible).argmax())
-    return basis, tableau
+        _pivot(tableau, points, row, np.where(is_eligible, np.abs(entries), 0).argmax())
+    return _Basis(points, tableau)
 
 
 def _enter(origin: _Basis, y: Array) -> _Iterate:
     """Make an iterate of y. A descent will set its basic weights to meet the constraints."""
-    basis, tableau = origin[0].copy(), origin[1].copy()
+    basis = origin.points.copy()
+    tableau = origin.tableau.copy()
     if len(basis):
         largest = np.abs(y).argmax()  # That weight is kept, so it must not be basic.
-        for row in (basis == largest).nonzero()[0]:
-            _pivot_among(tableau, basis, row, np.arange(len(y)) != largest, _LEAST_PIVOT)
-        others = (y != 0) & (np.arange(len(y)) != largest)
-        if others.sum() >= len(basis):  # The support may be able to meet the constraints itself.
-            for row in (y[basis] == 0).nonzero()[0]:
-                _pivot_among(tableau, basis, row, others, 1 / _WORST_TABLEAU)
+        is_other = np.arange(len(y)) != largest
+        for row in np.flatnonzero(basis == largest).tolist():
+            _pivot_among(tableau, basis, row, is_other, _LEAST_PIVOT)
+        is_other &= y != 0
+        if is_other.sum() >= len(basis):  # The support may be able to meet the constraints itself.
+            for row in np.flatnonzero(y[basis] == 0).tolist():
+                _pivot_among(tableau, basis, row, is_other, 1 / _WORST_TABLEAU)
     return _Iterate(y, np.empty(len(y)), basis, tableau)
 
 
-def _remove_perturbation(iterate: _Iterate, be: float) -> None:
-    """Meet the constraints exactly, with zeros where only the perturbation left a weight."""
-    iterate.y[iterate.basis] -= iterate.tableau @ iterate.y
-    y, share = iterate.y, _PERTURBATION_SPREAD * _PERTURBATION * min(be, 1)
-    least = max(share, base.EPS) * norm(y)
-    keep = np.abs(y) > least
-    if len(iterate.basis) and y[~keep].any():
-        cleaned = _project(y[keep], _orthonormal(iterate.tableau[:, keep]))
-        if norm(cleaned - y[keep]) < least:  # Otherwise the constraints need those weights.
-            y[:], y[keep] = 0.0, cleaned
-    np.sign(y, out=iterate.signs, where=y != 0)
-
-
-def _pivot_among(tableau: Array, basis: Array, row: int, points: Array, least: float) -> None:
-    sizes = np.abs(tableau[row]) * points
+def _pivot_among(tableau: Array, basis: Array, row: int, is_eligible: Array, least: float) -> None:
+    sizes = np.where(is_eligible, np.abs(tableau[row]), 0)
     if sizes.max() > least:
         _pivot(tableau, basis, row, sizes.argmax())
 
 
+def _remove_perturbation(iterate: _Iterate, be: float) -> None:
+    """Meet the constraints exactly, with zeros where only the perturbation left a weight."""
+    y, signs, basis, tableau = iterate
+    y[basis] -= tableau @ y
+    share = _PERTURBATION_SPREAD * _PERTURBATION * min(be, 1)
+    least = max(share, base.EPS) * norm(y)
+    keep = np.abs(y) > least
+    if len(basis) and y[~keep].any():
+        cleaned = _project(y[keep], _orthonormal(tableau[:, keep]))
+        if norm(cleaned - y[keep]) < least:  # Otherwise the constraints need those weights.
+            y[~keep] = 0.0
+            y[keep] = cleaned
+    np.sign(y, out=signs, where=y != 0)
+
+
 @base.jit
 def _newton_descent(
-    blocks: _Blocks, iterate: _Iterate, aims: tuple[float, float, bool], steps: int
+    blocks: _Blocks, iterate: _Iterate, goal: float, limit: float, admit: bool, steps: int
 ) -> tuple[int, float, float, int, float]:
-    """Return how it ended, the cost and cancellation there, and the steps and work taken.
+    """Descend to the optimality `goal`, within a `limit` of cancellation.
 
-    It `aims` at an optimality, within a limit of cancellation, and may or may not admit points.
+    Return how it ended, the cost and cancellation there, and the steps and work taken.
     """
-    (goal, limit, admit), y, size, M = aims, iterate.y, len(iterate.y), len(iterate.basis)
-    last_y, order, cost, cancellation = np.empty(size), np.empty(size, np.intp), math.inf, math.inf
-    taken, idle, work, shift = 0, 0, 0.0, 0.0
+    y, signs, basis, _ = iterate
+    size = len(y)
+    M = len(basis)
+    last_y = np.empty(size)
+    order = np.empty(size, np.intp)  # The active set comes first in it.
+    cost = cancellation = math.inf
+    taken = idle = 0
+    work = shift = 0.0
     _restore_basic_weights(iterate)
     for j in range(size):
-        iterate.signs[j], last_y[j] = np.sign(y[j]), y[j]
+        signs[j] = np.sign(y[j])
+        last_y[j] = y[j]
+
     while True:
         count = _settle_active_set(iterate, order, blocks.be)
         terms = _normalise(blocks, y, order[:count])
-        if not (0 < terms.cancellation < limit and -terms.quadratic < _RUNAWAY * limit):
+        if not (0 < terms.cancellation < limit and -terms.q < _PLUNGE * limit):
             for j in range(size):
-                y[j], iterate.signs[j] = last_y[j], np.sign(last_y[j])
+                y[j] = last_y[j]
+                signs[j] = np.sign(last_y[j])
             return _RAN_AWAY, cost, cancellation, taken, work
-        cost = terms.quadratic + blocks.be * terms.l1**2 / terms.l2
+        cost = terms.q + blocks.be * terms.l1**2 / terms.l2
         cancellation = terms.cancellation
         for j in range(size):
             last_y[j] = y[j]
-        if idle > _IDLE_STEPS + 3 * M:
+        if idle > _IDLE_STEPS + _IDLE_PER_CONSTRAINT * M:
             return _STALLED, cost, cancellation, taken, work
         if taken == steps or work > _PAUSE_WORK:
             return _PAUSED, cost, cancellation, taken, work
+
         _reduce_gradient(blocks, iterate, order[:count], terms)
         active = order[: _admit(blocks, iterate, order, terms, goal, admit)]
         if not len(active):
             return _ARRIVED, cost, cancellation, taken, work
+
         model = _newton_model(blocks, iterate, active, terms)
         free = len(model.normal)
-        factor, step = np.empty((free, free)), np.empty(len(active))
+        factor = np.empty((free, free))
         shift = shift / _SHIFT_GROWTH if shift > _FIRST_SHIFT else 0.0
         while shift < math.inf and not _factorise(model, shift, factor):
             shift = max(shift * _SHIFT_GROWTH, _FIRST_SHIFT)
+        step = np.empty(len(active))
         stops = _projected_search(model, factor, iterate, active, terms.gradient, step)
         gain = _search_line(blocks, iterate, active, terms, step)
-        noise = blocks.rounding * (1 + abs(terms.quadratic)) * terms.cancellation
-        idle, taken = 0 if gain > noise else idle + 1, taken + 1
+
+        noise = blocks.rounding * (1 + abs(terms.q)) * terms.cancellation
+        idle = 0 if gain > noise else idle + 1
+        taken += 1
         work += _STEP_OVERHEAD + size * (2 * count + (2 + stops) * M + _GATHER_WORK)
-        work += _GATHER_WORK * len(active) ** 2 + free**2 * (free / _GATHER_WORK + 3 * stops)
+        work += _GATHER_WORK * len(active) ** 2 + free**2 * (free / _FACTOR_SPEED + 3 * stops)
 
 
 @base.jit
-def _pivot(tableau: Array, basis: Array, row: int, column: int) -> None:
+def _pivot(tableau: Array, basis: Array, row: int, column: np.intp) -> None:
+    """Make that column's point the basic one of the row."""
     inverse = 1 / tableau[row, column]
     for j in range(tableau.shape[1]):
         tableau[row, j] *= inverse
@@ -2457,7 +2820,7 @@ def _restore_basic_weights(iterate: _Iterate) -> None:
     y, _, basis, tableau = iterate
     for i in basis:
         y[i] = 0.0
-    least = _DEPENDENT * math.sqrt(_dot(y, y))
+    least = _CANCELLED * math.sqrt(_dot(y, y))
     for row in range(len(basis)):
         weight = -_dot(tableau[row], y)
         y[basis[row]] = weight if abs(weight) > least else 0.0
@@ -2481,20 +2844,26 @@ def _settle_active_set(iterate: _Iterate, order: Array, be: float) -> int:
                 if i == j:
                     break
             else:
-                order[count], count = j, count + 1
+                order[count] = j
+                count += 1
+
     for row in range(M):
-        best, pivot = row, _WORST_TABLEAU if y[order[row]] else _LEAST_PIVOT
-        for a in range(M, count):
-            if abs(tableau[row, order[a]]) > pivot:
-                best, pivot = a, abs(tableau[row, order[a]])
-        i = order[row]
+        basic = order[row]
+        best = row
+        pivot = _WORST_TABLEAU if y[basic] else _LEAST_PIVOT
+        for place in range(M, count):
+            if abs(tableau[row, order[place]]) > pivot:
+                best = place
+                pivot = abs(tableau[row, order[place]])
         if best != row:
             _pivot(tableau, basis, row, order[best])
-            order[row], order[best] = order[best], i
-            if y[i] == 0:
-                order[best], count = order[count - 1], count - 1
-        elif y[i] == 0:
-            y[i] = math.copysign(tiny * (1 + i * _GOLDEN % 1), -signs[i])
+            order[row] = order[best]
+            order[best] = basic
+            if y[basic] == 0:
+                count -= 1
+                order[best] = order[count]
+        elif y[basic] == 0:
+            y[basic] = math.copysign(tiny * (1 + basic * _GOLDEN % 1), -signs[basic])
     for j in range(len(y)):
         signs[j] = np.sign(y[j])
     return count
@@ -2503,7 +2872,8 @@ def _settle_active_set(iterate: _Iterate, order: Array, be: float) -> int:
 @base.inner
 def _normalise(blocks: _Blocks, y: Array, active: Array) -> _Terms:
     """Scale y on to the ellipsoid, and take its products."""
-    Cy, Dy = np.empty(len(y)), np.empty(len(y))
+    Cy = np.empty(len(y))
+    Dy = np.empty(len(y))
     for j in range(len(y)):
         Cy[j] = Dy[j] = 0.0
     for i in active:
@@ -2511,32 +2881,40 @@ def _normalise(blocks: _Blocks, y: Array, active: Array) -> _Terms:
         _add(Dy, y[i], blocks.D[i])
     factor = 1 / np.sqrt(_dot(y, Cy))
     for j in range(len(y)):
-        y[j], Cy[j], Dy[j] = factor * y[j], factor * Cy[j], factor * Dy[j]
-    quadratic = l1 = l2 = cancellation = 0.0
+        y[j] *= factor
+        Cy[j] *= factor
+        Dy[j] *= factor
+    q = l1 = l2 = cancellation = 0.0
     for i in active:
-        quadratic += y[i] * Dy[i]
+        q += y[i] * Dy[i]
         l1 += abs(blocks.scale[i] * y[i])
         l2 += (blocks.scale[i] * y[i]) ** 2
         cancellation += blocks.C[i, i] * y[i] ** 2
-    return _Terms(Cy, Dy, np.empty(len(y)), len(active), quadratic, l1, l2, cancellation)
+    return _Terms(Cy, Dy, np.empty(len(y)), len(active), q, l1, l2, cancellation)
 
 
 @base.inner
 def _reduce_gradient(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms) -> None:
     """Fill in half the slope along each direction. A zero weight's own l1 term is left out."""
     y, signs, basis, tableau = iterate
-    scale, Cy, gradient, ratio = blocks.scale, terms.Cy, terms.gradient, terms.l1 / terms.l2
+    scale = blocks.scale
+    Cy = terms.Cy
+    gradient = terms.gradient
+    rho = terms.l1 / terms.l2
     for j in range(len(y)):
-        pull = blocks.be * ratio * scale[j] * (signs[j] - ratio * scale[j] * y[j])
-        gradient[j] = terms.Dy[j] - terms.quadratic * Cy[j] + pull
+        pull = blocks.be * rho * scale[j] * (signs[j] - rho * scale[j] * y[j])
+        gradient[j] = terms.Dy[j] - terms.q * Cy[j] + pull
+
     # Rounding in y'Dy leaves a multiple of Cy, which is large if the weights cancel. Fit it.
     along = square = 0.0
     for j in active[len(basis) :]:
-        slope, normal = gradient[j], Cy[j]
+        slope = gradient[j]
+        normal = Cy[j]
         for row in range(len(basis)):
             slope -= tableau[row, j] * gradient[basis[row]]
             normal -= tableau[row, j] * Cy[basis[row]]
-        along, square = along + slope * normal, square + normal * normal
+        along += slope * normal
+        square += normal * normal
     _add(gradient, -along / square, Cy)
     for row in range(len(basis)):
         _add(gradient, -gradient[basis[row]], tableau[row])
@@ -2551,34 +2929,42 @@ def _admit(
     Return the new size of the active set, or 0 if the point is stationary.
     """
     y, signs, basis, tableau = iterate
-    scale, M, threshold = blocks.scale, len(basis), blocks.be * terms.l1 / terms.l2
-    count, gradient = terms.n_active, terms.gradient
+    scale = blocks.scale
+    gradient = terms.gradient
+    M = len(basis)
+    count = terms.n_active
+    threshold = blocks.be * terms.l1 / terms.l2
     noise = residual = 0.0
     for i in order[:count]:
-        noise += blocks.rounding * (1 + abs(terms.quadratic)) * abs(y[i])
+        noise += blocks.rounding * (1 + abs(terms.q)) * abs(y[i])
     for i in order[M:count]:
         residual = max(residual, (abs(gradient[i]) - noise) / (threshold * scale[i]))
+
     # A point enters only if its slope is steeper than those that the active set has left.
-    bar, gains, end = threshold * (1 + max(goal, residual)), np.empty(len(y)), count
-    for j in range(len(y) * admit):
-        if abs(gradient[j]) > bar * scale[j] + noise and signs[j] == 0:
+    bar = threshold * (1 + max(goal, residual))
+    gains = np.empty(len(y))
+    end = count
+    for j in range(len(y)):
+        if admit and abs(gradient[j]) > bar * scale[j] + noise and signs[j] == 0:
             length = scale[j] ** 2
             for row in range(M):
                 length += (tableau[row, j] * scale[order[row]]) ** 2
-            order[end], gains[end] = j, (abs(gradient[j]) - threshold * scale[j]) ** 2 / length
+            order[end] = j
+            gains[end] = (abs(gradient[j]) - threshold * scale[j]) ** 2 / length
             end += 1
     if end == count and residual <= goal:
         return 0
-    size = min(
-        end, count + 2 + (count - M) // 3
-    )  # More at once only makes more of them leave again.
+
+    size = min(end, count + 2 + (count - M) // 3)  # More at once only makes more leave again.
     for place in range(count, size):
         best = place
-        for a in range(place, end):
-            if gains[a] > gains[best]:
-                best = a
+        for other in range(place, end):
+            if gains[other] > gains[best]:
+                best = other
         j = order[best]
-        order[best], gains[best], order[place] = order[place], gains[place], j
+        order[best] = order[place]
+        gains[best] = gains[place]
+        order[place] = j
         signs[j] = -np.sign(gradient[j])
         gradient[j] += signs[j] * threshold * scale[j]
     return size
@@ -2586,43 +2972,66 @@ def _admit(
 
 @base.inner
 def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms) -> _Model:
-    """The model is exact for steps with y'C step = 0, and has positive curvature along y."""
-    scale, be, quadratic, ratio = blocks.scale, blocks.be, terms.quadratic, terms.l1 / terms.l2
-    size, M = len(active), len(iterate.basis)
-    full, bend, Cy, drift = np.empty((size, size)), np.empty(size), np.empty(size), np.empty(size)
-    for a in range(size):
-        i = active[a]
-        sign, w, Cy[a] = iterate.signs[i], scale[i] * iterate.y[i], terms.Cy[i]
-        bend[a] = scale[i] * (sign - 2 * ratio * w)
-        drift[a] = terms.Dy[i] - quadratic * Cy[a] - be * ratio * scale[i] * (sign - ratio * w)
-    for a in range(size):
-        i, weight = active[a], be / terms.l2 * bend[a]
-        for b in range(size if M else a + 1):
-            smooth = blocks.D[i, np.uintp(active[b])] - quadratic * blocks.C[i, np.uintp(active[b])]
-            full[a, b] = smooth + weight * bend[b] - drift[a] * Cy[b] - Cy[a] * drift[b]
-        full[a, a] -= be * (ratio * scale[i]) ** 2
-    free, stiffest = size - M, 0.0
-    hessian, followers = np.empty((free, free)), np.empty((M, free))
-    concavity, normal = np.empty(free), np.empty(free)
-    for a in range(free):  # Take the rows, and then the columns, along the directions.
-        row, length, normal[a] = full[M + a], scale[active[M + a]] ** 2, Cy[M + a]
-        for b in range(M):
-            followers[b, a] = -iterate.tableau[b, active[M + a]]
-            normal[a] += followers[b, a] * Cy[b]
-            length += (followers[b, a] * scale[active[b]]) ** 2
-            _add(row, followers[b, a], full[b])
-        for b in range(a + 1):
-            hessian[a, b] = row[M + b]
-        for b in range(M):
-            for c in range(a + 1):
-                hessian[a, c] += row[b] * followers[b, c]
-        concavity[a] = be * ratio**2 * length
-        stiffest = max(stiffest, abs(hessian[a, a]) + concavity[a])
+    """The model is exact for steps with c'step = 0, and has positive curvature along y.
+
+    Here i and j are places in the active set, where the M basic weights come first.
+    """
+    C, D, scale, be, _ = blocks
+    q = terms.q
+    rho = terms.l1 / terms.l2
+    size = len(active)
+    M = len(iterate.basis)
+    b = np.empty(size)
+    c = np.empty(size)
+    u = np.empty(size)
+    for i in range(size):
+        point = active[i]
+        sigma = iterate.signs[point]
+        w = scale[point] * iterate.y[point]
+        b[i] = scale[point] * (sigma - 2 * rho * w)
+        c[i] = terms.Cy[point]
+        u[i] = terms.Dy[point] - q * c[i] - be * rho * scale[point] * (sigma - rho * w)
+
+    H = np.empty((size, size))
+    for i in range(size):
+        point = active[i]
+        bend = be / terms.l2 * b[i]
+        for j in range(size if M else i + 1):  # With no basis, the lower triangle will do.
+            other = np.uintp(active[j])  # An unsigned index needs no test for wrapping round.
+            smooth = D[point, other] - q * C[point, other]
+            H[i, j] = smooth + bend * b[j] - u[i] * c[j] - c[i] * u[j]
+        H[i, i] -= be * (rho * scale[point]) ** 2
+
+    # Take the rows of H, and then its columns, along the directions.
+    free = size - M
+    hessian = np.empty((free, free))
+    followers = np.empty((M, free))
+    concavity = np.empty(free)
+    normal = np.empty(free)
+    stiffest = 0.0
+    for i in range(free):
+        row = H[M + i]
+        length = scale[active[M + i]] ** 2
+        normal[i] = c[M + i]
+        for basic in range(M):
+            followers[basic, i] = -iterate.tableau[basic, active[M + i]]
+            normal[i] += followers[basic, i] * c[basic]
+            length += (followers[basic, i] * scale[active[basic]]) ** 2
+            _add(row, followers[basic, i], H[basic])
+        for j in range(i + 1):
+            hessian[i, j] = row[M + j]
+        for basic in range(M):
+            for j in range(i + 1):
+                hessian[i, j] += row[basic] * followers[basic, j]
+        concavity[i] = be * rho**2 * length
+        stiffest = max(stiffest, abs(hessian[i, i]) + concavity[i])
+
+    # Add a multiple of cc', as stiff as the stiffest direction.
     stiffest /= _dot(normal, normal)
-    for a in range(free):
-        weight = stiffest * normal[a]
-        for b in range(a + 1):
-            hessian[a, b] += weight * normal[b]
+    for i in range(free):
+        weight = stiffest * normal[i]
+        for j in range(i + 1):
+            hessian[i, j] += weight * normal[j]
     return _Model(hessian, concavity, normal, followers)
 
 
@@ -2677,44 +3086,60 @@ def _projected_search(
     In the coordinates of the Cholesky factor a stop is one more projection, so one factorisation
     serves any number of them. The first keeps the step tangent. Return how many there were.
     """
-    (M, free), y, signs = model.followers.shape, iterate.y, iterate.signs
+    y, signs, _, _ = iterate
+    M, free = model.followers.shape
     most = min(free, 2 + int(_PAUSE_WORK / free**2))
-    stops, rest, move = np.empty((most, free)), np.empty(free), np.empty(M + free)
-    moving = np.empty(M + free)
-    for a in range(M + free):
-        step[a], moving[a] = 0.0, 1.0
-    for a in range(free):
-        stops[0, a] = model.normal[a]
-        rest[a] = -gradient[active[M + a]]
+    stops = np.empty((most, free))  # The normal of each.
+    rest = np.empty(free)  # What is left of the Newton step, in the factor's coordinates.
+    move = np.empty(M + free)  # The same on the active weights.
+    free_move = move[M:]
+    freedom = np.empty(M + free)  # It is 1 for each weight, and 0 once that has stopped.
+    for i in range(M + free):
+        step[i] = 0.0
+        freedom[i] = 1.0
+    for i in range(free):
+        stops[0, i] = model.normal[i]
+        rest[i] = -gradient[active[M + i]]
     _solve_lower(factor, rest)
+
     for count in range(1, most):
-        stop, free_move = stops[count - 1], move[M:]
+        stop = stops[count - 1]
         _solve_lower(factor, stop)
         for earlier in range(2 * count - 2):  # Twice, in case the first round cancels.
             row = stops[earlier % (count - 1)]
             _add(stop, -_dot(row, stop) / (_dot(row, row) + _TINY), row)
         _add(rest, -_dot(stop, rest) / (_dot(stop, stop) + _TINY), stop)
-        for a in range(free):
-            free_move[a] = rest[a]
-        for a in range(free - 1, -1, -1):
-            free_move[a] *= moving[M + a] / factor[a, a]
-            weight = free_move[a]
-            for b in range(a):
-                free_move[b] -= weight * factor[a, b]
-        for row_index in range(M):
-            move[row_index] = moving[row_index] * _dot(model.followers[row_index], free_move)
-        blocking, reach = 0, 1.0
-        for a in range(M + free):
-            sign, weight = signs[active[a]], y[active[a]] + step[a]
-            if sign * move[a] < 0 and sign * (weight + reach * move[a]) < 0:
-                blocking, reach = a, max(-weight / move[a], 0.0)
+
+        # Solve with the factor's transpose, to leave its coordinates.
+        for i in range(free):
+            free_move[i] = rest[i]
+        for i in range(free - 1, -1, -1):
+            free_move[i] *= freedom[M + i] / factor[i, i]
+            solved = free_move[i]
+            for j in range(i):
+                free_move[j] -= solved * factor[i, j]
+        for basic in range(M):
+            move[basic] = freedom[basic] * _dot(model.followers[basic], free_move)
+
+        blocking = 0
+        reach = 1.0
+        for i in range(M + free):
+            sign = signs[active[i]]
+            weight = y[active[i]] + step[i]
+            if sign * move[i] < 0 and sign * (weight + reach * move[i]) < 0:
+                blocking = i
+                reach = max(-weight / move[i], 0.0)
         _add(step, reach, move)
         if reach == 1:
             return count
-        moving[blocking], step[blocking] = 0.0, -y[active[blocking]]
-        for a in range(free):
-            rest[a] *= 1 - reach
-            stops[count, a] = model.followers[blocking, a] if blocking < M else a == blocking - M
+
+        freedom[blocking] = 0.0
+        step[blocking] = -y[active[blocking]]
+        for i in range(free):
+            rest[i] *= 1 - reach
+            stops[count, i] = model.followers[blocking, i] if blocking < M else 0.0
+        if blocking >= M:
+            stops[count, blocking - M] = 1.0
     return most
 
 
@@ -2733,40 +3158,54 @@ def _search_line(
     blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Terms, step: Array
 ) -> float:
     """Move by the best multiple of the step that keeps the signs, and return the gain."""
-    C, D, scale, y, signs = blocks.C, blocks.D, blocks.scale, iterate.y, iterate.signs
+    C, D, scale, be, _ = blocks
+    y, signs, _, _ = iterate
     # The slope and curvature along the step of y'Cy, y'Dy, |w|_1 and |w|_2^2.
-    slope_C = slope_D = curve_C = curve_D = slope_l1 = slope_l2 = curve_l2 = 0.0
+    slope_C = slope_D = slope_l1 = slope_l2 = 0.0
+    curve_C = curve_D = curve_l2 = 0.0
     reach = _LONGEST_STEP
-    for a in range(len(active)):
-        i, d = active[a], step[a]
-        Cd, Dd = C[i, i] * d / 2, D[i, i] * d / 2
-        for b in range(a):
-            Cd += C[i, np.uintp(active[b])] * step[b]
-            Dd += D[i, np.uintp(active[b])] * step[b]
-        slope_C, curve_C = slope_C + 2 * d * terms.Cy[i], curve_C + 2 * d * Cd
-        slope_D, curve_D = slope_D + 2 * d * terms.Dy[i], curve_D + 2 * d * Dd
-        slope_l2, curve_l2 = slope_l2 + 2 * d * y[i] * scale[i] ** 2, curve_l2 + (d * scale[i]) ** 2
-        slope_l1 += d * scale[i] * signs[i]
-        if signs[i] * d < 0:
-            reach = min(reach, -y[i] / d)
+    for i in range(len(active)):
+        point = active[i]
+        d = step[i]
+        Cd = C[point, point] * d / 2
+        Dd = D[point, point] * d / 2
+        for j in range(i):
+            other = np.uintp(active[j])
+            Cd += C[point, other] * step[j]
+            Dd += D[point, other] * step[j]
+        slope_C += 2 * d * terms.Cy[point]
+        curve_C += 2 * d * Cd
+        slope_D += 2 * d * terms.Dy[point]
+        curve_D += 2 * d * Dd
+        slope_l2 += 2 * d * y[point] * scale[point] ** 2
+        curve_l2 += (d * scale[point]) ** 2
+        slope_l1 += d * scale[point] * signs[point]
+        if signs[point] * d < 0:
+            reach = min(reach, -y[point] / d)
+
     # The change in cost is a sum of two ratios of quadratics, free of cancellation.
-    quadratic, penalty = terms.quadratic, terms.l1**2 / terms.l2
-    t, length, gain = min(reach, 1.0), 0.0, 0.0
+    q = terms.q
+    penalty = terms.l1**2 / terms.l2
+    t = min(reach, 1.0)
+    length = gain = 0.0
     for _ in range(_LINE_TRIALS):
         square = 1 + t * (slope_C + t * curve_C)
-        change = t * (slope_D - quadratic * slope_C + t * (curve_D - quadratic * curve_C)) / square
+        change = t * (slope_D - q * slope_C + t * (curve_D - q * curve_C)) / square
         rise = 2 * terms.l1 * slope_l1 - penalty * slope_l2 + t * (slope_l1**2 - penalty * curve_l2)
-        change += blocks.be * t * rise / (terms.l2 + t * (slope_l2 + t * curve_l2))
-        if -change > gain and square > 0.5:
-            length, gain, t = t, -change, min(2 * t, reach)
+        change += be * t * rise / (terms.l2 + t * (slope_l2 + t * curve_l2))
+        if -change > gain and square > _LEAST_SQUARE_LEFT:
+            length = t
+            gain = -change
+            t = min(2 * t, reach)
         elif length:
             break
         else:
             t /= 2
-    for a in range(len(active)):
-        i = active[a]
-        moved = y[i] + length * step[a]
-        y[i] = moved if signs[i] * moved > _DEPENDENT * abs(y[i]) else 0.0
+
+    for i in range(len(active)):
+        point = active[i]
+        moved = y[point] + length * step[i]
+        y[point] = moved if signs[point] * moved > _CANCELLED * abs(y[point]) else 0.0
     return gain
 
 
@@ -2781,8 +3220,11 @@ _EIGENVECTOR = 1e-9  # The relative residual that counts as converged.
 _DIRECT = 100  # LAPACK is as quick with this few free dimensions, and needs no factor,
 _DIRECT_SHARE = 25  # or if one eigenvector in so many is wanted.
 _BLOCK_STEPS = 48  # Extensions in one iteration.
-_SPARE_ROWS = 8  # A restart keeps two rows for each wanted vector, and this many.
-_SKETCH_SIZE = 16  # A sketch takes so many points, more if N is large, and at most so many steps.
+_SPARE_ROWS = 8  # A restart keeps two rows for each wanted vector, and this many,
+_RESTART_GROWTH = 3  # once the basis has grown to this multiple of that.
+_LOST_GAIN = 1e-5  # A residual may stay if it promises under this share of the eigenvalue.
+_SKETCH_SIZE = 16  # A sketch starts from so many points, and more if N is large.
+_SKETCH_STEPS = 16  # It takes at most so many steps, each a pass over C and D.
 _SKETCH_ERROR = 0.2  # The relative residual at which it stops.
 _PEAKS_SHARE = 0.4  # Of a shortlist of points, where some vectors peak. The rest is from all over.
 _RATE_STEPS = 3  # The rate of convergence is measured over so many.
@@ -2790,39 +3232,46 @@ _CHEAP_FACTOR = 300  # Up to this size a dense factor costs no more than a step'
 _CHEAP_STEPS = 3  # so sigma moves up to the eigenvalue after every so many steps.
 _SECOND_FACTOR = 4.0  # Convergence speeds up after a factor, so the next must save this much more.
 _SIGMA_GROWTH = 8.0  # While D - sigma * C is not definite, sigma moves this much further down,
-_SIGMA_TRIALS = 24  # up to so many times.
+_SIGMA_TRIALS = 24  # up to so many times, which spans all of float64's digits.
 _MAX_FACTOR = 12_000  # The largest dense factor: 1.2 GB.
 _MAX_OPERATOR_FACTOR = 2048  # For operators, each row also costs a product.
 _MAX_BANDWIDTH = 4000  # A sparse factor fills about the square of its bandwidth densely.
-_ROW_WORK = 100  # A step's multiply-adds for each row. A dense factor costs a step for so many.
-_STEP_WORK = 1e6  # What a step's Python costs.
+_FACTOR_OVERHEAD = 3  # Any factor costs as much as so many steps, to build and to use.
+_ROWS_PER_STEP = 100  # A dense one costs a further step for so many rows.
+_ROW_WORK = 100  # A sparse step's multiply-adds for each row,
+_STEP_WORK = 1e6  # and what its Python costs.
 
 
-def _minimise_davidson(ellipsoid: _Ellipsoid, start: Array, options: _Options) -> _Log:
-    problem, subspace = ellipsoid.problem, _Subspace(ellipsoid, 1)
+def _minimise_davidson(ellipsoid: _Ellipsoid, start: _Point, options: _Options) -> _Log:
+    problem = ellipsoid.problem
+    subspace = _Subspace(ellipsoid, 1)
     points, stop = subspace.converge(options)
-    point = points[:, 0] if points.size and stop is not _Stop.UNBOUNDED else start
+    point = points[0] if len(points) and stop is not _Stop.UNBOUNDED else start
     # A start that is as low is an answer too, even if the eigenvalue is repeated.
-    is_answer = subspace.errors(start[:, None])[0] <= options.goal(_EIGENVECTOR)
+    is_answer = subspace.error(start) <= options.goal(_EIGENVECTOR)
     if problem.undercuts(start, point) or (is_answer and not problem.undercuts(point, start)):
         point = start
     if stop is not _Stop.UNBOUNDED:
         _require_digits(problem, point)
-    log = _log_of(problem, start, point, options)
-    return _closed(log, stop, subspace.errors(point[:, None])[0])
+    return _closed(_log_of(problem, start, point, options), stop, subspace.error(point))
 
 
 def _lowest_components(ellipsoid: _Ellipsoid, starts: Array, options: _Options) -> list[_Log]:
     """Find all the eigenvectors together, with the starts' signs, unless the cost is unbounded."""
-    problem, subspace, logs = ellipsoid.problem, _Subspace(ellipsoid, len(starts)), []
+    problem = ellipsoid.problem
+    subspace = _Subspace(ellipsoid, len(starts))
     points, stop = subspace.converge(options)
     if stop is _Stop.UNBOUNDED:
         return []
-    if points.shape[1] < len(starts):
-        raise _rank_error(problem, len(starts), points.shape[1])
+    if len(points) < len(starts):
+        raise _rank_error(problem, len(starts), len(points))
+    logs = []
+    largest_cost = abs(problem.cost_of(points[0]))
     for k, error in enumerate(subspace.errors(points)):
-        _require_digits(problem, point := points[:, k], abs(problem.cost_of(points[:, 0])))
-        w = point[0] * problem.scale * math.copysign(1, starts[k] / problem.scale @ point[1]) + 0.0
+        point = points[k]
+        _require_digits(problem, point, largest_cost)
+        side = math.copysign(1, starts[k] / problem.scale @ point.Cy)
+        w = _without_minus_zeros(point.y * problem.scale * side)
         logs.append(_closed(_Log(w, problem.cost_of(point) * problem.unit, options), stop, error))
     return logs
 
@@ -2841,13 +3290,19 @@ class _Ritz(NamedTuple):
     shift: float
     ridge: float
 
+    @property
+    def lowest(self) -> float:
+        return self.values[0]
+
 
 class _Subspace:
     """A search space for the `wanted` lowest admissible eigenvectors, and their Ritz pairs."""
 
     def __init__(self, ellipsoid: _Ellipsoid, wanted: int) -> None:
-        self.problem, self.normals, self.wanted = ellipsoid.problem, ellipsoid.normals, wanted
-        self.basis = np.empty((3, 0, self.problem.N))  # As points.
+        self.problem = ellipsoid.problem
+        self.normals = ellipsoid.normals
+        self.wanted = wanted
+        self.basis = _Points.none(self.problem.N)
         self.projected = np.empty((3, 0, 0))  # The diagonal of C, then C and D, in the basis.
         self.ritz = self.previous = _Ritz(np.empty(0), np.empty((0, 0)), _LEAST_SHIFT, 0.0)
         self.factoriser = _Factoriser(self.problem)
@@ -2858,93 +3313,103 @@ class _Subspace:
     def is_unbounded(self) -> bool:
         return self.ritz.shift > self.problem.precision.largest_shift
 
-    def sketch(self) -> tuple[float, Array]:
+    def sketch(self) -> tuple[float, _Points]:
         """Return the lowest eigenvalue and the wanted points, roughly. They show what matters."""
-        problem, (y, Cy, Dy) = self.problem, self.problem.probe
-        involved = self.wanted + len(self.normals)
-        size = _SKETCH_SIZE + math.isqrt(problem.N) // 2 + 2 * involved
+        problem = self.problem
+        probe = problem.probe
+        size = _SKETCH_SIZE + math.isqrt(problem.N) // 2 + 2 * (self.wanted + len(self.normals))
         self._seed(size)
         if size * problem.precision.size_C**2 < problem.N:
             self._add_krylov_space()
         if not len(self.ritz.values):
-            point = problem.on_ellipsoid(_project(y, self.normals))
-            return point[0] @ point[2], point[:, None]
-        for _ in range(_SKETCH_SIZE):
-            values, points = self.ritz.values, self.ritz.weights @ self.basis
-            residuals = _project(points[2] - values[:, None] * points[1], self.normals)
-            scale = max(problem.be, min(abs(values[0]), y @ Dy / max(y @ Cy, _TINY) - values[0]))
-            excess = norm(residuals[0]) / norm(points[1, 0]) / (_SKETCH_ERROR * scale)
-            may_factorise = self.factoriser.is_sparse  # A dense factor would outweigh the search.
+            point = problem.on_ellipsoid(_project(probe.y, self.normals))
+            return point.q, _Points.of(point)
+
+        typical = probe.y @ probe.Dy / max(probe.y @ probe.Cy, _TINY)
+        may_factorise = self.factoriser.is_sparse  # A dense factor would outweigh the search.
+        for _ in range(_SKETCH_STEPS):
+            lowest = self.ritz.lowest
+            points = self.basis.combined(self.ritz.weights)
+            residuals = _project(points.Dy - self.ritz.values[:, None] * points.Cy, self.normals)
+            tolerance = _SKETCH_ERROR * max(problem.be, min(abs(lowest), typical - lowest))
+            excess = _uncertainty(residuals, points) / tolerance
             if excess <= 1 or not self._expand(residuals, points, excess, may_factorise):
                 break
-        return values[0], points
+        return lowest, points
 
-    def converge(self, options: _Options) -> tuple[Array, _Stop]:
+    def converge(self, options: _Options) -> tuple[_Points, _Stop]:
         """Return the eigenvectors, with fresh products, and why it went no further."""
-        problem, goal, record = self.problem, options.goal(_EIGENVECTOR), math.inf
+        problem = self.problem
+        goal = options.goal(_EIGENVECTOR)
         free = problem.N - len(self.normals)
-        many = _DIRECT_SHARE * self.wanted >= free and self.factoriser.fits_densely
-        self._seed(problem.N if free <= _DIRECT or many else 0)
+        wants_many = _DIRECT_SHARE * self.wanted >= free and self.factoriser.fits_densely
+        self._seed(problem.N if free <= _DIRECT or wants_many else 0)
+        record = math.inf
         for _ in range(options.Nit):
-            exhausted = self._refine(goal / 2, min(options.Nit_inner, _BLOCK_STEPS))
-            points = problem.multiply(self.ritz.weights @ self.basis[0])
-            if not points.size:
+            is_exhausted = self._refine(goal / 2, min(options.Nit_inner, _BLOCK_STEPS))
+            points = problem.multiply(self.ritz.weights @ self.basis.y)
+            if not len(points):
                 return points, _Stop.UNBOUNDED if self.is_unbounded else _Stop.STALLED
-            points = np.linalg.inv(np.linalg.cholesky(points[0] @ points[1].T)) @ points
+            points = points.combined(np.linalg.inv(np.linalg.cholesky(points.y @ points.Cy.T)))
             error = self.errors(points).max()
-            if error <= goal or exhausted or record <= error <= _EIGENVECTOR:
+            if error <= goal or is_exhausted or record <= error <= _EIGENVECTOR:
                 return points, _Stop.STALLED
             record = min(record, error)
         return points, _Stop.ITERATION_LIMIT
 
-    def errors(self, points: Array) -> Array:
+    def error(self, point: _Point) -> float:
+        return self.errors(_Points.of(point)).item()
+
+    def errors(self, points: _Points) -> Array:
         """Return each relative residual, or less if it promises no gain beyond rounding.
 
         Where D - sigma * C is singular, its solver magnifies rounding, and residuals have a floor.
         """
-        residuals, errors = self._residuals(points, generous=True)
+        noise = self.problem.precision.product_noise(self.ritz.shift)
+        residuals, errors = self._residuals(points, noise)
         if self.solve and errors.max() > _EIGENVECTOR:
-            sizes = np.abs(np.vecdot(points[0], points[2]))
+            sizes = np.abs(np.vecdot(points.y, points.Dy))
             # The solver is for the lowest eigenvalue, and understates gains on smaller ones.
             gains = np.abs(np.vecdot(residuals, self.solve(residuals)))
             gains *= np.maximum(sizes[0] / sizes, 1)
-            noise = self.problem.precision.product_noise(self.ritz.shift) * _lengths(points[0]) ** 2
-            errors = np.fmin(errors, gains / np.minimum(noise, _NEGLIGIBLE * sizes) * _EIGENVECTOR)
+            lost = np.minimum(noise * _lengths(points.y) ** 2, _LOST_GAIN * sizes)
+            errors = np.fmin(errors, gains / lost * _EIGENVECTOR)
         return errors
 
     def _refine(self, goal: float, steps: int) -> bool:
         """Expand until the wanted vectors reach the goal. Say whether no expansion is left."""
         for _ in range(steps):
-            residuals, errors = self._residuals(points := self.ritz.weights @ self.basis)
-            if not (open_ := errors > goal).any():
+            points = self.basis.combined(self.ritz.weights)
+            residuals, errors = self._residuals(points, 0.0)
+            is_open = errors > goal
+            if not is_open.any():
                 break
             if self.solve and self._is_slow() and self.errors(points).max() <= _EIGENVECTOR:
                 return True
-            if not self._expand(residuals[open_], points[:, open_], errors.max() / goal, True):
+            excess = errors.max() / goal
+            if not self._expand(residuals[is_open], points.only(is_open), excess, True):
                 return True
         return False
 
-    def _residuals(self, points: Array, generous: bool = False) -> tuple[Array, Array]:
+    def _residuals(self, points: _Points, noise: float) -> tuple[Array, Array]:
         """Return the projected residuals, and their sizes beside the terms and their rounding.
 
-        That is the usual rounding, to aim for, or if `generous` a bound on it, to judge by.
+        That is the usual rounding, plus this `noise` for each unit of a point's length.
         """
-        precision, (Y, CY, DY), (_, _, shift, ridge) = self.problem.precision, points, self.ritz
-        DY = DY + ridge * Y
+        precision = self.problem.precision
+        Y, CY, DY = points.stack
+        DY = DY + self.ritz.ridge * Y
         values = np.vecdot(Y, DY)
         residuals, along = _project(np.array([DY - values[:, None] * CY, CY]), self.normals)
         # Each point is held to y'Cy = 1 and C-orthogonal to those before it, so multiples of their
         # Cy do not count. Rounding leaves large ones if the weights cancel.
-        frame = np.linalg.qr(along.T)[0] if len(Y) > 1 else _unit_rows(along).T
-        rest = (
-            residuals - (np.tril(residuals @ frame) if len(Y) > 1 else residuals @ frame) @ frame.T
-        )
+        rest = residuals - _along_earlier(residuals, along)
         length_Y, length_CY, length_DY, length = _lengths(np.array([Y, CY, DY, rest]))
         terms = length_DY + np.abs(values) * length_CY
-        rounding = (precision.size_D + shift) * length_Y
-        rounding += precision.size_C * abs(values) * np.sqrt(self.problem.cancellation(Y))
+        rounding = (precision.size_D + self.ritz.shift) * length_Y
+        rounding += precision.size_C * abs(values) * np.sqrt(self.problem.cancellations(Y))
         rounding *= _ROUNDINGS * precision.products
-        rounding += generous * precision.product_noise(shift) * length_Y
+        rounding += noise * length_Y
         return residuals, length / (terms + rounding / _EIGENVECTOR)
 
     def _seed(self, size: int) -> None:
@@ -2954,91 +3419,122 @@ class _Subspace:
         """
         problem = self.problem
         if size:
-            index = _shortlist(problem, problem.probe[2:], size)
-            stack = np.array([np.diag(problem.diagonals[0, index]), *problem.blocks(index, index)])
+            index = _shortlist(problem, problem.probe.Dy[None], size)
+            stack = np.array([np.diag(problem.c[index]), *problem.blocks(index, index)])
             Z = _complement(self.normals.take(index, axis=1))
-            stack = Z @ stack @ Z.T if len(self.normals) else stack
+            if len(self.normals):
+                stack = Z @ stack @ Z.T
             sample = _rayleigh_ritz(problem, stack, self.wanted, _LEAST_SHIFT)
             self.ritz = self.ritz._replace(shift=sample.shift)
             self._append(_embed(_orthonormal(_unit_rows(sample.weights @ Z)), index, problem.N))
-        if not self.basis.size and size < problem.N:
+        if not len(self.basis) and size < problem.N:
             self._extend(base.generic_vectors(self.wanted, problem.N, seed=1))
 
     def _add_krylov_space(self) -> None:
-        """A sample is blind to points that C does not tie to it. Powers of D reach them all."""
+        """A sample is blind to points that C does not tie to it. Powers of D reach them all.
+
+        A cluster holds 1 / N of a generic vector, so the powers needed go as the logarithm of N.
+        """
         problem = self.problem
-        points = np.empty((3, 0, problem.N))
-        vector = problem.probe[0]
+        powers = np.empty((0, problem.N))
+        vector = problem.probe.y
         for _ in range(math.ceil(math.log(problem.N))):
-            live = _unit_rows(vector[None] * problem.is_live)
-            row = _orthonormal(live, self.normals, points[0])
+            row = _orthonormal(_unit_rows(problem.on_live(vector[None])), self.normals, powers)
             if not len(row):
                 break
-            points = np.concatenate([points, problem.multiply(row)], axis=1)
-            vector = points[2, -1] / np.maximum(problem.diagonals[0], _TINY)
-        self._extend(points[0])
+            powers = np.concatenate([powers, row])
+            vector = problem.multiply(row).Dy.ravel() / np.maximum(problem.c, _TINY)
+        self._extend(powers)
 
     def _is_slow(self) -> bool:
         """Whether reaching the goal at the recent rate would cost more than a factor."""
+        history = self.history
         if self.factoriser.is_cheap:
-            return len(self.history) >= _CHEAP_STEPS
+            return len(history) >= _CHEAP_STEPS
         # A definite D nearly always needs a first factor, whereas kernel PCA only starts slowly.
-        history, steps = self.history, _RATE_STEPS if self.ritz.values[0] < 0 or self.solve else 1
+        steps = _RATE_STEPS if self.ritz.lowest < 0 or self.solve else 1
         if len(history) < steps + 2:
             return False
         rate = math.log(min(history[:-steps]) / min(history)) / steps
         cost = self.factoriser.cost * (_SECOND_FACTOR if self.solve else 1)
         return math.log(history[-1]) > cost * (rate + _TINY)
 
-    def _factorise(self, value: float, distance: Any) -> None:
+    def _factorise(self, value: float, distance: float) -> None:
         """The lowest eigenvalue is below `value`, and probably within `distance` of it."""
-        precision, shift, self.history = self.problem.precision, self.ritz.shift, []
-        # The first factor keeps well clear of failing, and suits a definite D.
+        precision = self.problem.precision
+        shift = self.ritz.shift
+        self.history = []
         distance = max(distance, precision.ridge(shift))
         if not self.solve and not self.factoriser.is_cheap:
-            distance = abs(value) or distance
+            distance = abs(value) or distance  # It keeps clear of failing, and suits a definite D.
         for sigma in value - distance * _SIGMA_GROWTH ** np.arange(_SIGMA_TRIALS):
-            if solve := self.factoriser.solver(-sigma, 1, precision.ridge(max(shift, abs(sigma)))):
+            ridge = precision.ridge(max(shift, abs(sigma)))
+            solve = self.factoriser.solver(-sigma, ridge, with_D=True)
+            if solve:
                 self.solve = _within(solve, self.normals)
                 return
 
-    def _expand(self, residuals: Array, points: Array, excess: Any, may_factorise: bool) -> bool:
+    def _expand(
+        self, residuals: Array, points: _Points, excess: float, may_factorise: bool
+    ) -> bool:
         """Extend the basis by the preconditioned residuals. Say whether that added anything."""
         self.history.append(excess)
         if may_factorise and self._is_slow():
-            self._factorise(self.ritz.values[0], norm(residuals[0]) / norm(points[1, 0]))
+            self._factorise(self.ritz.lowest, _uncertainty(residuals, points))
         if self.solve:
             residuals = self.solve(residuals)
-        elif self.ritz.values[0] < 0 and not self.factoriser.is_sparse:
-            # Kernel PCA ends with w = a * Cw + b. The misfit is its residual, preconditioned free.
-            scale = self.problem.scale
-            pair = np.array([points[0] * scale, points[1] / scale])
-            w, Cw = pair - pair.sum(axis=2, keepdims=True) / len(scale)
-            a = np.vecdot(w, Cw) / np.vecdot(Cw, Cw)
-            residuals = np.concatenate([residuals, (w - a[:, None] * Cw) / scale])
-        if self.basis.shape[1] > 3 * (kept := 2 * self.wanted + _SPARE_ROWS):
+        elif self.ritz.lowest < 0 and not self.factoriser.is_sparse:
+            residuals = np.concatenate([residuals, self._misfits(points)])
+        kept = 2 * self.wanted + _SPARE_ROWS
+        if len(self.basis) > _RESTART_GROWTH * kept:
             self._restart(kept)
         return self._extend(residuals) and len(self.ritz.values) > 0
 
+    def _misfits(self, points: _Points) -> Array:
+        """Kernel PCA ends with w = a * Cw + b. The misfit is its residual, preconditioned free."""
+        scale = self.problem.scale
+        pair = np.array([points.y * scale, points.Cy / scale])
+        w, Cw = pair - pair.sum(axis=2, keepdims=True) / len(scale)
+        a = np.vecdot(w, Cw) / np.vecdot(Cw, Cw)
+        return (w - a[:, None] * Cw) / scale
+
     def _restart(self, kept: int) -> None:
         # Keeping the previous vectors too preserves the pace of conjugate gradients.
-        previous = _embed(old := self.previous.weights, slice(old.shape[1]), self.basis.shape[1])
+        previous = self.previous.weights
+        previous = _embed(previous, slice(previous.shape[1]), len(self.basis))
         lowest = _rayleigh_ritz(self.problem, self.projected, kept, self.ritz.shift).weights
         axes = _orthonormal(_unit_rows(np.vstack([lowest, previous])))
-        self.basis, self.projected = axes @ self.basis, axes @ self.projected @ axes.T
+        self.basis = self.basis.combined(axes)
+        self.projected = axes @ self.projected @ axes.T
         self.ritz = self.ritz._replace(weights=self.ritz.weights @ axes.T)
 
     def _extend(self, vectors: Array) -> bool:
-        rows = _orthonormal(_unit_rows(vectors * self.problem.is_live), self.normals, self.basis[0])
+        """Add what is new in the vectors, and say whether anything was."""
+        rows = _orthonormal(_unit_rows(self.problem.on_live(vectors)), self.normals, self.basis.y)
         self._append(rows)
         return len(rows) > 0
 
     def _append(self, rows: Array) -> None:
-        self.basis = np.concatenate([self.basis, points := self.problem.multiply(rows)], axis=1)
-        points[0] *= self.problem.diagonals[0]
-        self.projected = _bordered(self.projected, points @ self.basis[0].T)
-        ritz = _rayleigh_ritz(self.problem, self.projected, self.wanted, self.ritz.shift)
-        self.previous, self.ritz = self.ritz, ritz
+        new = self.problem.multiply(rows)
+        self.basis = self.basis.joined(new)
+        new.y[:] *= self.problem.c  # So the three rows are products with diag(C), C and D.
+        self.projected = _bordered(self.projected, new.stack @ self.basis.y.T)
+        self.previous = self.ritz
+        self.ritz = _rayleigh_ritz(self.problem, self.projected, self.wanted, self.ritz.shift)
+
+
+def _uncertainty(residuals: Array, points: _Points) -> float:
+    """Return about how far the first point's value may be from an eigenvalue."""
+    return norm(residuals[0]) / norm(points[0].Cy)
+
+
+def _along_earlier(rows: Array, axes: Array) -> Array:
+    """Project each row on the span of its own axis and of those before it."""
+    if len(rows) == 1:  # A QR factorisation would take a fifth of a small problem's time.
+        frame = _unit_rows(axes).T
+        return rows @ frame @ frame.T
+    frame, _ = np.linalg.qr(axes.T)
+    return np.tril(rows @ frame) @ frame.T
 
 
 def _rayleigh_ritz(problem: _Problem, stack: Array, count: int, shift: float) -> _Ritz:
@@ -3049,13 +3545,15 @@ def _rayleigh_ritz(problem: _Problem, stack: Array, count: int, shift: float) ->
     """
     precision = problem.precision
     gram, C, D = (stack + stack.mT) / 2  # Whitening would magnify any asymmetry.
-    noise, axes = _NOISE_MARGIN * precision.entries * precision.size_C, np.eye(len(C))
+    noise = _NOISE_MARGIN * precision.entries * precision.size_C
+    axes = np.eye(len(C))
     is_clear = _cholesky(C, -max(noise, precision.stored * precision.size_C)) is not None
     if not is_clear:
         _check_precision(problem, C, gram)
         # On C's own axes, largest first, whitening keeps its null space's rounding to itself.
-        axes = np.linalg.eigh(C)[1].T[::-1].copy()
+        axes = np.linalg.eigh(C).eigenvectors.T[::-1].copy()
         C, D = ((A + A.T) / 2 for A in (axes @ C @ axes.T, axes @ D @ axes.T))
+
     # The ridge biases the vectors, and needs its margin only where C is close to singular.
     share = 1 / _NOISE_MARGIN if is_clear else 1.0
     # Twice the shift that is just enough keeps the factor clear of being singular.
@@ -3063,13 +3561,15 @@ def _rayleigh_ritz(problem: _Problem, stack: Array, count: int, shift: float) ->
         shift *= 2
     if shift > precision.largest_shift or not len(C):
         return _Ritz(np.empty(0), C[:0], shift, 0.0)
+
     ridge = share * precision.ridge(shift)
-    whitened, whiten = _whiten(C, _cholesky(D + shift * C, ridge))
+    whitened, whiten = _whiten(C, np.linalg.cholesky(D + shift * C + ridge * np.eye(len(C))))
     inverses, vectors = np.linalg.eigh(whitened)
     vectors = vectors.T @ whiten @ axes
-    sound = np.flatnonzero(inverses > noise * (vectors @ gram * vectors).sum(axis=1))[::-1][:count]
-    weights = vectors[sound] / np.sqrt(inverses[sound, None])
-    return _Ritz(1 / inverses[sound] - shift, weights, shift, ridge)
+    is_sound = inverses > noise * (vectors @ gram * vectors).sum(axis=1)
+    lowest = np.flatnonzero(is_sound)[::-1][:count]
+    weights = vectors[lowest] / np.sqrt(inverses[lowest, None])
+    return _Ritz(1 / inverses[lowest] - shift, weights, shift, ridge)
 
 
 def _within(solve: _Solver, normals: Array) -> _Solver:
@@ -3087,7 +3587,7 @@ def _within(solve: _Solver, normals: Array) -> _Solver:
 
 
 class _Factoriser:
-    """Makes solvers for of_C * C + of_D * D + ridge * I, where the kinds of C and D allow it."""
+    """Makes solvers for of_C * C + ridge * I, with or without D, where the matrices allow it."""
 
     def __init__(self, problem: _Problem) -> None:
         self.problem = problem
@@ -3101,63 +3601,72 @@ class _Factoriser:
         """About how many of Davidson's steps a factorisation is worth: inf if out of reach."""
         N = self.problem.N
         if not self.is_sparse:
-            return _RATE_STEPS + N / _ROW_WORK if self.fits_densely else math.inf
-        pattern = abs(self._sparse[0]) + abs(self._sparse[1])
+            return _FACTOR_OVERHEAD + N / _ROWS_PER_STEP if self.fits_densely else math.inf
+        C, D = self._sparse
+        pattern = abs(C) + abs(D)
         place = np.argsort(reverse_cuthill_mckee(pattern, symmetric_mode=True))
         rows = np.repeat(place, np.diff(pattern.indptr))
         width = float(np.abs(rows - place[pattern.indices]).max(initial=0))
-        steps = 2 * (_RATE_STEPS + width**3 / (_STEP_WORK + _ROW_WORK * N))
-        return steps if width <= _MAX_BANDWIDTH else math.inf
+        if width > _MAX_BANDWIDTH:
+            return math.inf
+        return 2 * (_FACTOR_OVERHEAD + width**3 / (_STEP_WORK + _ROW_WORK * N))  # L and U.
 
-    def solver(self, of_C: float, of_D: int, ridge: float) -> _Solver | None:
+    def solver(self, of_C: float, ridge: float, with_D: bool) -> _Solver | None:
         """Return a function that solves for each row, or None if the matrix is not definite."""
-        problem, scale = self.problem, self.problem.scale
+        scale = self.problem.scale
+        unit = self.problem.unit
         # The caller's units save two passes over the matrices.
         factorise = self._sparse_solver if self.is_sparse else self._dense_solver
-        solve = factorise(of_C * problem.unit, of_D, ridge * problem.unit / scale**2)
-        return solve and (lambda Y: solve(Y / scale) * (problem.unit / scale))
+        solve = factorise(of_C * unit, ridge * unit / scale**2, with_D)
+        if solve is None:
+            return None
+        return lambda Y: solve(Y / scale) * (unit / scale)
 
-    def _dense_solver(self, of_C: float, of_D: int, ridges: Array) -> _Solver | None:
-        problem = self.problem
-        shifted = problem.C.rows(slice(None)) * of_C
-        if of_D:
-            shifted += problem.D.rows(slice(None))
-        shifted.flat[:: problem.N + 1] += ridges
+    def _dense_solver(self, of_C: float, ridges: Array, with_D: bool) -> _Solver | None:
+        shifted = self.problem.C.rows(slice(None)) * of_C
+        if with_D:
+            shifted += self.problem.D.rows(slice(None))
+        _diagonals(shifted)[:] += ridges
         factor, failed = lapack.dpotrf(shifted.T, lower=1, clean=0, overwrite_a=1)
         triangle = partial(blas.dtrsv, factor, lower=1)
 
         def solve(X: Array) -> Array:
-            if len(X) > 2:  # For fewer, LAPACK's routine is slower than a loop.
-                return lapack.dpotrs(factor, X.T, lower=1)[0].T
-            return np.array([triangle(triangle(x), trans=1) for x in X])
+            if len(X) <= 2:  # For so few, LAPACK's routine is slower than a loop.
+                return np.array([triangle(triangle(x), trans=1) for x in X])
+            solved, _ = lapack.dpotrs(factor, X.T, lower=1)
+            return solved.T
 
         return None if failed else solve
 
-    def _sparse_solver(self, of_C: float, of_D: int, ridges: Array) -> _Solver | None:
+    def _sparse_solver(self, of_C: float, ridges: Array, with_D: bool) -> _Solver | None:
         C, D = self._sparse
-        shifted = (of_C * C + of_D * D + scipy.sparse.diags_array(ridges)).T.tocsc()
+        shifted = of_C * C + D if with_D else of_C * C
+        shifted = (shifted + scipy.sparse.diags_array(ridges)).T.tocsc()
         try:  # With no pivoting it is a Cholesky factorisation, and U shows the inertia.
             lu = splu(shifted, "MMD_AT_PLUS_A", 0.0, options={"SymmetricMode": True})
         except RuntimeError:
             return None
-        definite = np.array_equal(lu.perm_r, lu.perm_c) and lu.U.diagonal().min() > 0
-        return (lambda X: lu.solve(X.T).T) if definite else None
+        if np.array_equal(lu.perm_r, lu.perm_c) and lu.U.diagonal().min() > 0:
+            return lambda X: lu.solve(X.T).T
+        return None
 
     @cached_property
-    def _sparse(self) -> list[Any]:
-        pair = self.problem.C, self.problem.D
-        return [scipy.sparse.csr_array(M.A if M.is_symmetric else (M.A + M.A.T) / 2) for M in pair]
+    def _sparse(self) -> tuple[scipy.sparse.csr_array, scipy.sparse.csr_array]:
+        C = self.problem.C
+        D = self.problem.D
+        assert isinstance(C, base.Sparse) and isinstance(D, base.Sparse)
+        return C.symmetric_part(), D.symmetric_part()
 
 
 def _shortlist(problem: _Problem, features: Array, size: int) -> Array:
     """Return about `size` points: some where the features peak, the rest from all over."""
     if size >= problem.N:
         return np.arange(problem.N)
-    heights = np.abs(features) / np.sqrt(np.maximum(problem.diagonals[0], _TINY))
-    wanted, share = np.zeros(problem.N, bool), _PEAKS_SHARE
-    wanted[_spread(int((1 - share) * size), problem.N)] = True
-    for height in heights:
-        wanted[_largest(np.where(wanted, -1, height), int(share * size / len(heights)) + 1)] = True
+    wanted = np.full(problem.N, False)
+    wanted[_spread(int((1 - _PEAKS_SHARE) * size), problem.N)] = True
+    peaks_of_each = int(_PEAKS_SHARE * size / len(features)) + 1
+    for heights in np.abs(features) / np.sqrt(np.maximum(problem.c, _TINY)):
+        wanted[_largest(np.where(wanted, -1, heights), peaks_of_each)] = True
     return np.flatnonzero(wanted)
 
 
@@ -3169,26 +3678,30 @@ _MAX_SUPPORT = 4000  # Non-zero weights. The working set and Newton model then h
 _ORTHOGONAL = 1e-9  # A result this close to C-orthogonal to the start takes its sign otherwise.
 
 
-def _check(ellipsoid: _Ellipsoid, point: Array, signs: Array) -> tuple[Array, float]:
-    """Return how far each slope exceeds what stationarity and rounding allow, and the worst.
+def _excesses(ellipsoid: _Ellipsoid, point: _Point, signs: Array) -> Array:
+    """Return how far each slope exceeds what stationarity and rounding allow.
 
     Slopes are net of the multipliers, and in units of the l1 threshold. They may be 0 where the
     sign is set, and up to 1 elsewhere. This is the final check, so it shares no state with the
     descent.
     """
-    problem, normals, (y, Cy, Dy) = ellipsoid.problem, ellipsoid.normals, point
-    scale, active = problem.scale, signs != 0
-    w, quadratic = y * scale, y @ Dy
-    ratio = np.abs(w).sum() / (w @ w)
-    thresholds = problem.be * ratio * scale
-    slopes = (Dy - quadratic * Cy) / thresholds + signs - ratio * w
-    frame = np.vstack([normals, Cy]) / scale
-    frame /= np.maximum(norm(frame[:, active], axis=1, keepdims=True), _TINY)
-    slopes -= np.linalg.lstsq(frame[:, active].T, slopes[active], rcond=base.EPS)[0] @ frame
-    rounding = problem.precision.products * (1 + abs(quadratic)) * np.abs(y).sum()
-    excesses = np.abs(slopes) - ~active - _ROUNDINGS * rounding / thresholds
-    excesses[~problem.is_distinct & ~active] = -1  # Duplicates and null points never enter.
-    return excesses, excesses.max(initial=0)
+    problem = ellipsoid.problem
+    y, Cy, Dy = point
+    is_active = signs != 0
+    w = y * problem.scale
+    q = point.q
+    rho = np.abs(w).sum() / (w @ w)
+    thresholds = problem.be * rho * problem.scale
+    slopes = (Dy - q * Cy) / thresholds + signs - rho * w
+
+    frame = np.vstack([ellipsoid.normals, Cy]) / problem.scale
+    frame /= np.maximum(norm(frame[:, is_active], axis=1, keepdims=True), _TINY)
+    slopes -= _least_squares(frame[:, is_active].T, slopes[is_active], base.EPS) @ frame
+
+    rounding = problem.precision.products * (1 + abs(q)) * np.abs(y).sum()
+    excesses = np.abs(slopes) - np.where(is_active, 0, 1) - _ROUNDINGS * rounding / thresholds
+    excesses[~problem.is_distinct & ~is_active] = -1  # Duplicates and null points never enter.
+    return excesses
 
 
 class _Stop(enum.Enum):
@@ -3210,52 +3723,70 @@ class _Stop(enum.Enum):
     SMALL_WEIGHTS = "Not converged: weights below tol[2] are left, as no point can do without them"
 
 
-_CONVERGED = {_Stop.STATIONARY, _Stop.SMALL_CHANGES, _Stop.ZERO_GRADIENT}
-
-
-class _Outcome(NamedTuple):
+class _Outcome[P](NamedTuple):
     """Where a solver ended, and how."""
 
-    point: Any
+    point: P
     stop: _Stop
-    optimality: Any
+    optimality: float
 
 
 class _Log:
     """The accepted points of one run, in the caller's units, and how it ended."""
 
+    stop: _Stop
+    optimality: float
+    message: str
+
     def __init__(self, w: Array, cost: float, options: _Options) -> None:
-        self.points, self.costs, self.verbose = [w], [cost], options.verbose
+        self.points = [w]
+        self.costs = [cost]
+        self.verbose = options.verbose
+
+    @property
+    def w(self) -> Array:
+        return self.points[-1]
+
+    @property
+    def cost(self) -> float:
+        return self.costs[-1]
+
+    @property
+    def converged(self) -> bool:
+        return self.stop in (_Stop.STATIONARY, _Stop.SMALL_CHANGES, _Stop.ZERO_GRADIENT)
 
     def add(self, w: Array, cost: float, rounding: Callable[[], float] = lambda: 0.0) -> None:
         """A rise within `rounding()` is logged as no change. Any larger one shows."""
-        rise = cost - self.costs[-1]
-        self.costs.append(self.costs[-1] if rise > 0 and rise <= rounding() else cost)
+        rise = cost - self.cost
+        is_rounding = rise > 0 and rise <= rounding()
+        self.costs.append(self.cost if is_rounding else cost)
         self.points.append(w)
         if self.verbose:
             print(f"{len(self.costs) - 1:5d}  {self.summary()}", flush=True)
 
     def summary(self) -> str:
-        return f"cost {self.costs[-1]:.10g}, {np.count_nonzero(self.points[-1])} non-zeros"
+        return f"cost {self.cost:.10g}, {np.count_nonzero(self.w)} non-zeros"
 
-    def close(self, stop: _Stop, optimality: Any, reduced: bool = False) -> _Log:
-        self.stop, self.optimality = stop, float(optimality)
+    def close(self, stop: _Stop, optimality: float, reduced: bool = False) -> Self:
+        self.stop = stop
+        self.optimality = float(optimality)
         where = ", on the weights left" if reduced else ""
         self.message = f"{stop.value}{where} (optimality {optimality:.1e})."
         return self
 
 
-def _log_of(problem: _Problem, start: Array, point: Array, options: _Options) -> _Log:
+def _log_of(problem: _Problem, start: _Point, point: _Point, options: _Options) -> _Log:
     """Log the start and the answer, for the built-in cost, which are both in scaled units."""
-    log = _Log(start[0] * problem.scale, problem.cost_of(start) * problem.unit, options)
-    if point is not start:
-        # The cost is even: take the side that the start is on, so that -w gives minus the answer.
-        y, side = point[0], point[0] @ start[1]
-        if abs(side) < _ORTHOGONAL:
-            side = y[np.abs(y).argmax()] * start[0, np.abs(start[0]).argmax()]
-        w, cost = y * problem.scale * math.copysign(1, side) + 0.0, problem.cost_of(point)
-        rounding = (problem.rounding(point) + problem.rounding(start)) * problem.unit
-        log.add(w, cost * problem.unit, lambda: rounding)
+    log = _Log(start.y * problem.scale, problem.cost_of(start) * problem.unit, options)
+    if point is start:
+        return log
+    # The cost is even: take the side that the start is on, so that -w gives minus the answer.
+    side = point.y @ start.Cy
+    if abs(side) < _ORTHOGONAL:
+        side = point.y[np.abs(point.y).argmax()] * start.y[np.abs(start.y).argmax()]
+    w = _without_minus_zeros(point.y * problem.scale * math.copysign(1, side))
+    rounding = (problem.rounding(point) + problem.rounding(start)) * problem.unit
+    log.add(w, problem.cost_of(point) * problem.unit, lambda: rounding)
     return log
 
 
@@ -3265,6 +3796,7 @@ def _log_of(problem: _Problem, start: Array, point: Array, options: _Options) ->
 
 _NULL_COLUMN = 1e-13  # A column of W constrains nothing if CW is this small, beside C and W.
 _IN_SPAN = 1e-11  # A start that keeps this share of its length, once projected, was in W's span.
+_STALE = 1e-13  # A start's products are taken again if it has moved by this share since.
 _LEAST_SQUARE = 1e-12  # `reduction` must leave this much of w'Cw, as in the .m file.
 
 
@@ -3279,8 +3811,8 @@ def _rank_error(problem: _Problem, wanted: int, rank: int) -> ValueError:
 
 def _constrain(problem: _Problem, W: Array) -> _Ellipsoid:
     """Return the admissible set for the rows of W, which are in the caller's units."""
-    points = problem.multiply(_orthonormal(_unit_rows(W / problem.scale)))
-    return _Ellipsoid(problem, points[:, :0], points[0, :0]).narrowed(points)
+    whole = _Ellipsoid(problem, _Points.none(problem.N), np.empty((0, problem.N)))
+    return whole.narrowed(problem.multiply(_orthonormal(_unit_rows(W / problem.scale))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -3288,7 +3820,7 @@ class _Ellipsoid:
     """The y that have y'Cy = 1 and are orthogonal to the `normals`, an orthonormal basis of CW."""
 
     problem: _Problem
-    W: Array  # As points. It may be empty where only the normals are known.
+    W: _Points  # There may be none where only the normals are known.
     normals: Array
 
     @cached_property
@@ -3296,37 +3828,39 @@ class _Ellipsoid:
         """The same basis for the caller's units."""
         return _orthonormal(_unit_rows(self.normals / self.problem.scale), floor=0.0)
 
-    def narrowed(self, points: Array) -> _Ellipsoid:
+    def narrowed(self, points: _Points) -> _Ellipsoid:
         """Add the points to W."""
-        if not points.size:
+        if not len(points):
             return self
-        problem, W = self.problem, np.concatenate([self.W, points], axis=1)
+        problem = self.problem
+        W = self.W.joined(points)
         # Judge dependence in the scale of C alone, which is the scale of the rounding in CW.
-        root = np.sqrt(problem.diagonals[0])
-        rows = W[1] / np.maximum(_lengths(W[0] * root)[:, None] * root, _TINY)
-        if len(self.normals) > self.W.shape[1]:
+        root = np.sqrt(problem.c)
+        rows = W.Cy / np.maximum(_lengths(W.y * root)[:, None] * root, _TINY)
+        if len(self.normals) > len(self.W):
             rows = np.vstack([_unit_rows(self.normals / np.maximum(root, _TINY)), rows])
         independent = _orthonormal(rows, floor=_NULL_COLUMN * problem.precision.size_C)
         return _Ellipsoid(problem, W, _orthonormal(_unit_rows(independent * root), floor=0.0))
 
-    def restrict(self, index: Array, starts: Array | None = None) -> tuple[_Ellipsoid, Array]:
-        """Return the admissible set on some of the points, and any starts there as points."""
+    def restrict(self, index: Array, starts: Array) -> tuple[_Ellipsoid, _Points]:
+        """Return the admissible set on some of the points, and some starts there as points."""
         problem, points = self.problem.restrict(index, starts)
         normals = _orthonormal(self.plain_normals[:, index])
         normals = _orthonormal(_unit_rows(normals * problem.scale), floor=0.0)
-        return _Ellipsoid(problem, points[:, :0], normals), points
+        return _Ellipsoid(problem, _Points.none(problem.N), normals), points
 
-    def enter(self, start: Array) -> Array:
+    def enter(self, start: _Point) -> _Point:
         """Remove the C-projection on W from a start, and scale it on to the ellipsoid."""
-        if (point := self._admissible(start)) is not None:
+        point = self._admissible(start)
+        if point:
             return point
-        advice = self.problem.precision.advice
-        if self._admissible(self.problem.probe) is None:
+        if self._admissible(self.problem.probe):
             raise _NoAdmissiblePoint(
-                f"W leaves no admissible point: it spans the whole range of C{advice}"
+                "w lies in the span of W, or in the null space of C: start from another vector"
             )
+        advice = self.problem.precision.advice
         raise _NoAdmissiblePoint(
-            "w lies in the span of W, or in the null space of C: start from another vector"
+            f"W leaves no admissible point: it spans the whole range of C{advice}"
         )
 
     def reduce(self, w: Array, free: Array, threshold: float) -> tuple[Array, Array] | None:
@@ -3335,28 +3869,40 @@ class _Ellipsoid:
         Return those weights, in the caller's units and not yet scaled, and their mask. Return None
         if none is small, or if that would leave no admissible point with a finite cost.
         """
-        problem, keep = self.problem, free & (np.abs(w) >= threshold)
+        problem = self.problem
+        keep = free & (np.abs(w) >= threshold)
         if np.array_equal(keep, free):
             return None
-        w = _project(w * keep, _orthonormal(self.plain_normals * keep))
-        square = w @ problem.C.times(w[None])[0]
+        w = _project(np.where(keep, w, 0), self.plain_normals_on(keep))
+        (Cw,) = problem.C.times(w[None])
+        square = w @ Cw
         if not square > _LEAST_SQUARE:
             return None
-        finite = not problem.cost or problem.cost(w / math.sqrt(square))[0] < math.inf
-        return (w, keep) if finite else None
-
-    def _admissible(self, start: Array) -> Array | None:
-        problem, W, point, c = self.problem, self.W, start, self.problem.diagonals[0]
-        if len(self.normals):
-            if W.size:
-                point = start - np.linalg.lstsq(W[0] @ W[1].T, W[1] @ start[0])[0] @ W
-            y = _project(point[0], self.normals)
-            if problem.cancellation(y) <= _IN_SPAN**2 * problem.cancellation(start[0]):
+        if problem.cost:
+            E, _ = problem.cost(w / math.sqrt(square))
+            if E == math.inf:
                 return None
-            if norm(y - point[0]) + base.EPS * norm(start[0]) > _NULL_COLUMN * norm(y):  # Spoilt.
-                point = problem.multiply(y[None])[:, 0]
-        length = _length(problem, point[0], point[1], c)
-        return point / length if length else None
+        return w, keep
+
+    def plain_normals_on(self, free: Array) -> Array:
+        """Return the normals for weights that are zero wherever they are not free."""
+        return _orthonormal(np.where(free, self.plain_normals, 0))
+
+    def _admissible(self, start: _Point) -> _Point | None:
+        problem = self.problem
+        W = self.W
+        point = start
+        if len(self.normals):
+            if len(W):
+                amounts = _least_squares(W.y @ W.Cy.T, W.Cy @ start.y)
+                point = start.plus(_Point(*-amounts @ W.stack))
+            y = _project(point.y, self.normals)
+            if problem.cancellation(y) <= _IN_SPAN**2 * problem.cancellation(start.y):
+                return None
+            if norm(y - point.y) + base.EPS * norm(start.y) > _STALE * norm(y):
+                point = problem.point(y)
+        length = _length(problem, point.y, point.Cy, problem.c)
+        return point.over(length) if length else None
 
 
 # ---- 12. The scaled problem and its precision ---------------------------------------------------
@@ -3374,16 +3920,82 @@ _OPERATOR_ASYMMETRY = 1e-5  # Products show an operator's entries only on averag
 _SAMPLED_ROWS = 3  # These, and a generic product, show the length of a dense matrix's rows.
 _LEAST_SHIFT = 3.0  # D + this * C is often definite: the unit keeps every D_ii / C_ii above -1.
 _UNDERFLOW = 1e-305  # A smaller diagonal entry has lost digits, and its inverse may overflow.
+_NULL_ROW = 1e-12  # A row that is this share of the longest is rounding, as of a constant variable.
 _LEAST_UNIT = 1e-8  # Of a typical quotient D_ii / C_ii, in case the lowest is near zero.
 _MOST_NOISE = 0.03  # Weights may cancel until noise is this share of y'Cy.
+_HIDDEN = 0.1  # D is hidden once the noise in shift * C is this share of it.
 _UNCERTAIN = 0.1  # A result is refused if noise may be this share of its cost,
 _NEGLIGIBLE = 1e-5  # unless the cost is zero: to this share of the problem's scale, and also
 _ZERO_NOISES = 1e4  # to this multiple of the noise, which weights that cancel would exceed.
 _RIDGE_BIAS = 6.0  # The ridge against noise can hide a negative cost that is this much further off.
 _CONSTRAINT_ERROR = 3e-8  # With this rounding in y'Cy, the constraints hold to seven digits.
-# Rows of C and D that differ by less than these shares of the rows' spread belong to duplicates.
-# They allow for the ridges that are added to kernels, which are larger on D.
-_DUPLICATES = (1e-9, 1e-5)
+_DUPLICATE_C = 1e-9  # Rows of duplicates differ by this share of the rows' spread, under a ridge,
+_DUPLICATE_D = 1e-5  # and by this share in D, whose ridge is larger.
+
+
+class _Point(NamedTuple):
+    """Scaled weights, with their products."""
+
+    y: Array
+    Cy: Array
+    Dy: Array
+
+    @property
+    def q(self) -> float:
+        """The quadratic part of the cost."""
+        return float(self.y @ self.Dy)
+
+    def plus(self, other: _Point) -> _Point:
+        return _Point(self.y + other.y, self.Cy + other.Cy, self.Dy + other.Dy)
+
+    def over(self, divisor: float) -> _Point:
+        return _Point(self.y / divisor, self.Cy / divisor, self.Dy / divisor)
+
+    def normalised(self) -> _Point:
+        return self.over(np.sqrt(np.vdot(self.y, self.Cy)))
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class _Points:
+    """Several points in one array, so that one product combines them all. Each is a row."""
+
+    stack: Array  # y, Cy and Dy.
+
+    @classmethod
+    def none(cls, N: int) -> Self:
+        return cls(np.empty((3, 0, N)))
+
+    @classmethod
+    def of(cls, point: _Point) -> Self:
+        return cls(np.array(point)[:, None])
+
+    @property
+    def y(self) -> Array:
+        return self.stack[0]
+
+    @property
+    def Cy(self) -> Array:
+        return self.stack[1]
+
+    @property
+    def Dy(self) -> Array:
+        return self.stack[2]
+
+    def __len__(self) -> int:
+        return self.stack.shape[1]
+
+    def __getitem__(self, k: int) -> _Point:
+        return _Point(*self.stack[:, k])
+
+    def only(self, which: Array | slice) -> _Points:
+        return _Points(self.stack[:, which])
+
+    def joined(self, others: _Points) -> _Points:
+        return _Points(np.concatenate([self.stack, others.stack], axis=1))
+
+    def combined(self, weights: Array) -> _Points:
+        """Return a combination of the points for each row of weights."""
+        return _Points(weights @ self.stack)
 
 
 class _CoarserThanAssumed(Exception):
@@ -3392,6 +4004,7 @@ class _CoarserThanAssumed(Exception):
 
 
 def _at_its_precision[T](solve: Callable[[_Problem], T], problem: _Problem) -> T:
+    """Solve, and start again whenever C proves noisier than was thought."""
     while True:
         try:
             return solve(problem)
@@ -3414,26 +4027,35 @@ class _Precision:
     size_D: float
     arithmetic: float  # The noise that whole products alone make.
 
+    @property
+    def noise_C(self) -> float:
+        """A bound on how far noise moves an eigenvalue of C."""
+        return self.entries * self.size_C
+
     def ridge(self, shift: float) -> float:
         """A bound on the noise in D + shift * C. Charging for it keeps solvers out of the noise."""
         return self.entries * (self.size_D + shift * self.size_C)
+
+    def product_noise(self, shift: float) -> float:
+        """A bound on the rounding in (D + shift * C) y, for a unit vector y."""
+        return self.arithmetic * (self.size_D + shift * self.size_C)
 
     def of_part(self, size: int) -> _Precision:
         """Return the precision on `size` of the points, whose rows are shorter."""
         shown = self.entries if self.entries > self.arithmetic else 0.0
         arithmetic = _arithmetic_noise(size, self.products)
-        size_C, size_D = (min(length, math.sqrt(size)) for length in (self.size_C, self.size_D))
-        entries = max(shown, arithmetic)
-        return _Precision(self.products, entries, self.stored, size_C, size_D, arithmetic)
-
-    def product_noise(self, shift: Any) -> Any:
-        """A bound on the rounding in (D + shift * C) y, for a unit vector y."""
-        return self.arithmetic * (self.size_D + shift * self.size_C)
+        return replace(
+            self,
+            entries=max(shown, arithmetic),
+            size_C=min(self.size_C, math.sqrt(size)),
+            size_D=min(self.size_D, math.sqrt(size)),
+            arithmetic=arithmetic,
+        )
 
     @property
     def largest_shift(self) -> float:
         """Past this, the noise in shift * C hides D."""
-        return _UNCERTAIN * self.size_D / self.entries
+        return _HIDDEN * self.size_D / self.entries
 
     @property
     def most_cancellation(self) -> float:
@@ -3451,8 +4073,7 @@ class _Precision:
 class _Problem:
     """Weights are ``w = scale * y``, and costs are multiples of `unit`.
 
-    For y, the diagonals of C and |D| sum to one. A point is the three rows y, Cy and Dy, so that
-    combining points combines their products. m points have the shape (3, m, N).
+    For y, the diagonals of C and |D| sum to one.
     """
 
     C: base.Matrix
@@ -3461,8 +4082,9 @@ class _Problem:
     cost: _Cost | None  # which takes the caller's units.
     scale: Array
     unit: float
-    diagonals: Array  # Of the scaled C and D. For large operators, only their magnitude.
-    probe: Array  # A generic point.
+    c: Array  # The diagonals of the scaled C and D. For large operators, only their magnitude.
+    d: Array
+    probe: _Point  # A generic point.
     precision: _Precision
     ridge: float = 0.0  # It is added to the diagonal of the scaled D in products and blocks.
 
@@ -3476,71 +4098,77 @@ class _Problem:
 
     # Products and entries.
 
-    def multiply(self, Y: Array) -> Array:
+    def multiply(self, Y: Array) -> _Points:
         """Return the rows of Y as points."""
-        points = np.zeros((3, *Y.shape))
-        if len(Y):
-            X = np.multiply(Y, self.scale, order="C")
-            points[0], points[1] = Y, self.C.times(X) * self.scale
-            if not self.cost:
-                points[2] = self.D.times(X) * (self.scale / self.unit)
-            if self.ridge:
-                points[2] += self.ridge * Y
+        points = _Points(np.zeros((3, *Y.shape)))
+        if not len(Y):
+            return points
+        X = np.multiply(Y, self.scale, order="C")
+        points.y[:] = Y
+        points.Cy[:] = self.C.times(X) * self.scale
+        if not self.cost:
+            points.Dy[:] = self.D.times(X) * (self.scale / self.unit)
+        if self.ridge:
+            points.Dy[:] += self.ridge * Y
         return points
 
-    def on_ellipsoid(self, y: Array) -> Array:
-        point = self.multiply(y[None])[:, 0]
-        return point / np.sqrt(point[0] @ point[1])
+    def point(self, y: Array) -> _Point:
+        return self.multiply(y[None])[0]
+
+    def on_ellipsoid(self, y: Array) -> _Point:
+        return self.point(y).normalised()
 
     def blocks(self, rows: Array, columns: Array) -> Array:
-        blocks = self._scaled([A.block(rows, columns) for A in (self.C, self.D)], rows, columns)
+        """Return those entries of the scaled C and D, one above the other."""
+        blocks = np.empty((2, len(rows), len(columns)))
+        C, D = blocks
+        np.multiply(self.C.block(rows, columns), self.scale[columns], out=C)
+        np.multiply(self.D.block(rows, columns), self.scale[columns], out=D)
+        C *= self.scale[rows, None]
+        D *= self.scale[rows, None] / self.unit
         if self.ridge:
-            blocks[1] += self.ridge * np.equal.outer(rows, columns)
+            D[np.equal.outer(rows, columns)] += self.ridge
         return blocks
 
-    def rows(self, index: Array) -> Array:
-        return self._scaled([A.rows(index) for A in (self.C, self.D)], index, slice(None))
+    def restrict(self, index: Array, starts: Array) -> tuple[_Problem, _Points]:
+        """Return the problem on some of the points, and some starts there as points."""
 
-    def _scaled(self, pair: list[Array], rows: Array, columns: Array | slice) -> Array:
-        blocks, scales = np.empty((2, *pair[0].shape)), self.scale[columns]
-        for block, plain, unit in zip(blocks, pair, (1.0, self.unit), strict=True):
-            np.multiply(plain, scales, out=block)
-            block *= self.scale[rows, None] / unit
-        return blocks
-
-    def restrict(self, index: Array, starts: Array | None) -> tuple[_Problem, Array]:
-        """Return the problem on some of the points, and any starts there as points."""
-        starts = np.empty((0, len(index))) if starts is None else starts
-        C, D = self.C.restrict(index), self.D.restrict(index)
-
-        def cost(w: Array) -> tuple[float, Array]:
+        def cost_on_part(w: Array) -> tuple[float, Array]:
             assert self.cost
             E, G = self.cost(_embed(w, index, self.N))
             return E, G[index]
 
-        part, points = _scale_problem(C, D, self.be * self.unit, self.cost and cost, starts)
+        C = self.C.restrict(index)
+        D = self.D.restrict(index)
+        cost = cost_on_part if self.cost else None
+        part, points = _scale_problem(C, D, self.be * self.unit, cost, starts)
         return replace(part, precision=self.precision.of_part(len(index))), points
 
     # Costs and their rounding.
 
-    def cost_of(self, point: Array) -> float:
-        return point[0] @ point[2] + (self.be and self.be * _penalty(point[0] * self.scale))
+    def cost_of(self, point: _Point) -> float:
+        if not self.be:
+            return point.q
+        return point.q + self.be * _penalty(point.y * self.scale)
 
-    def rounding(self, point: Array) -> float:
+    def rounding(self, point: _Point) -> float:
         """Bound what noise, or the ridge against it, can do to a point's cost."""
-        precision, y, cost = self.precision, point[0], self.cost_of(point)
-        ridge = precision.ridge(_LEAST_SHIFT * (1 + max(-y @ point[2], 0)))
-        noise_C = precision.entries * precision.size_C
-        return ridge * (y @ y) + noise_C * abs(cost) * self.cancellation(y)
+        y = point.y
+        ridge = self.precision.ridge(_LEAST_SHIFT * (1 + max(-point.q, 0)))
+        from_C = self.precision.noise_C * abs(self.cost_of(point)) * self.cancellation(y)
+        return ridge * np.vdot(y, y) + from_C
 
-    def undercuts(self, point: Array, other: Array) -> bool:
+    def undercuts(self, point: _Point, other: _Point) -> bool:
         """Whether the point costs less, by more than rounding in either."""
         gain = self.cost_of(other) - self.cost_of(point)
         return gain > 0 and gain > self.rounding(point) + self.rounding(other)
 
-    def cancellation(self, Y: Array) -> Any:
-        """Return the cancellation ratio, sum(C_ii y_i^2). It is near 1, unless weights cancel."""
-        return Y**2 @ self.diagonals[0]
+    def cancellations(self, Y: Array) -> Array:
+        """Return each row's cancellation ratio, sum(C_ii y_i^2). It is near 1 if none cancel."""
+        return Y**2 @ self.c
+
+    def cancellation(self, y: Array) -> float:
+        return float(self.cancellations(y))
 
     # Duplicates and null points. Weights on them change nothing but the penalty.
 
@@ -3551,17 +4179,20 @@ class _Problem:
     @cached_property
     def is_live(self) -> Array:
         """Mark the points whose rows are not null."""
-        products = np.abs(self.probe[1:])
-        return (products > _DEPENDENT * products.max(axis=1, keepdims=True)).any(axis=0)
+        products = np.abs([self.probe.Cy, self.probe.Dy])
+        return (products > _NULL_ROW * products.max(axis=1, keepdims=True)).any(axis=0)
 
     @cached_property
     def is_distinct(self) -> Array:
         """Mark the points that may take a weight: no later duplicate, and none with null rows."""
         return (self.originals == np.arange(self.N)) & self.is_live
 
+    def on_live(self, Y: Array) -> Array:
+        return np.where(self.is_live, Y, 0)
+
     def on_distinct(self, y: Array) -> Array:
         """Add up the weights on duplicates, and drop those on null points."""
-        return np.bincount(self.originals, y, self.N) * self.is_distinct
+        return np.where(self.is_distinct, np.bincount(self.originals, y, self.N), 0)
 
 
 def _find_originals(problem: _Problem) -> Array:
@@ -3570,43 +4201,56 @@ def _find_originals(problem: _Problem) -> Array:
     Rows that agree give equal generic products. Only points that do get a second product,
     with a vector that is zero elsewhere, so that it reads only their rows.
     """
-    N, precision, originals = problem.N, problem.precision, np.arange(problem.N)
-    noise = max(precision.arithmetic, min(precision.stored, _DUPLICATES[1]))
-    rounding = noise * np.array([precision.size_C, precision.size_D]) / problem.scale.max()
-    lows, highs = np.sort(problem.probe[1:] / problem.scale)[:, [N // 4, 3 * N // 4]].T
-    tolerances = (rounding + (highs - lows) * _DUPLICATES)[:, None] * problem.scale
-    marks = problem.probe[1:] / tolerances
-    order = np.argsort(marks[0])
-    close = np.flatnonzero(np.diff(marks[0, order]) <= 1)
+    originals = np.arange(problem.N)
+    tolerances = _duplicate_tolerances(problem)
+    marks = np.array([problem.probe.Cy, problem.probe.Dy]) / tolerances
+    in_C, _ = marks
+    order = np.argsort(in_C)
+    close = np.flatnonzero(np.diff(in_C[order]) <= 1)
     if not len(close):
         return originals
+
     suspects = np.union1d(order[close], order[close + 1])
-    y = _embed(base.generic_vectors(1, len(suspects), seed=2), suspects, problem.N)
-    marks = np.vstack([marks, problem.multiply(y)[1:, 0] / tolerances])[:, suspects]
+    (generic,) = base.generic_vectors(1, len(suspects), seed=2)
+    second = problem.point(_embed(generic, suspects, problem.N))
+    marks = np.vstack([marks, np.array([second.Cy, second.Dy]) / tolerances])[:, suspects]
     groups = np.zeros(len(suspects), np.intp)
     for mark in marks:  # Split each group where this mark has a gap.
         order = np.lexsort((mark, groups))
         gaps = (np.diff(groups[order]) > 0) | (np.diff(mark[order]) > 1)
         groups[order] = np.append(0, gaps.cumsum())
-    firsts = np.unique(groups, return_index=True)[1][groups]
-    agree = np.abs(marks - marks[:, firsts]).max(axis=0) <= 1  # A group may be a long chain.
-    originals[suspects[agree]] = suspects[firsts[agree]]
+    _, first_of_group = np.unique(groups, return_index=True)
+    firsts = first_of_group[groups]
+    agrees = np.abs(marks - marks[:, firsts]).max(axis=0) <= 1  # A group may be a long chain.
+    originals[suspects[agrees]] = suspects[firsts[agrees]]
     return originals
+
+
+def _duplicate_tolerances(problem: _Problem) -> Array:
+    """Return how far duplicates' generic products may differ: a row for C, and a row for D."""
+    precision = problem.precision
+    noise = max(precision.arithmetic, min(precision.stored, _DUPLICATE_D))
+    rounding = noise * np.array([precision.size_C, precision.size_D]) / problem.scale.max()
+    products = np.sort(np.array([problem.probe.Cy, problem.probe.Dy]) / problem.scale)
+    spreads = products[:, 3 * problem.N // 4] - products[:, problem.N // 4]
+    return (rounding + spreads * [_DUPLICATE_C, _DUPLICATE_D])[:, None] * problem.scale
 
 
 def _length(problem: _Problem, y: Array, Cy: Array, diagonal: Array) -> float:
     """Return the C-norm, or 0 if it is noise. Refuse clearly negative curvature."""
-    square, cancellation = y @ Cy, (y * y) @ diagonal * problem.precision.size_C
-    if square < -_COARSEST * cancellation:
+    square = y @ Cy
+    terms = (y * y) @ diagonal * problem.precision.size_C
+    if square < -_COARSEST * terms:
         raise _not_definite(problem.D, "w'Cw is negative for some w")
-    return math.sqrt(square) if square > problem.precision.entries * cancellation else 0.0
+    return math.sqrt(square) if square > problem.precision.entries * terms else 0.0
 
 
 def _cost_rounding(problem: _Problem, w: Array, E: float, G: Array) -> float:
     """Bound the rounding in any cost, in the caller's units."""
-    y, size = w / problem.scale, abs(E) + np.abs(w) @ np.abs(G)
+    y = w / problem.scale
+    size = abs(E) + np.abs(w) @ np.abs(G)
     noise = problem.precision.product_noise(size / problem.unit) * problem.unit
-    return noise * (1 + y @ y)
+    return noise * (1 + np.vdot(y, y))
 
 
 def _check_precision(problem: _Problem, C: Array, gram: Array | None = None) -> None:
@@ -3621,11 +4265,11 @@ def _check_precision(problem: _Problem, C: Array, gram: Array | None = None) -> 
         margin = C - precision.stored * precision.size_C * gram
         if _cholesky(margin, precision.arithmetic) is None:
             raise _CoarserThanAssumed(precision.stored)
-    elif _cholesky(C, precision.entries * precision.size_C / 2) is None:
-        raise _coarser(problem, np.linalg.eigvalsh(C)[0], norm(C) ** 2 / len(C))
+    elif _cholesky(C, precision.noise_C / 2) is None:
+        raise _coarser(problem, float(np.linalg.eigvalsh(C).min()), float(norm(C)) ** 2 / len(C))
 
 
-def _coarser(problem: _Problem, eigenvalue: float, square: Any) -> Exception:
+def _coarser(problem: _Problem, eigenvalue: float, square: float) -> Exception:
     """Return what to raise if a part of C, with rows of this squared length, is indefinite."""
     noise = -eigenvalue / min(max(math.sqrt(square), 1), problem.precision.size_C)
     if not noise < 2 * _COARSEST:  # Noise in the entries gives eigenvalues of twice its size.
@@ -3633,19 +4277,23 @@ def _coarser(problem: _Problem, eigenvalue: float, square: Any) -> Exception:
     return _CoarserThanAssumed(_ROUNDINGS * noise)
 
 
-def _require_digits(problem: _Problem, point: Array, largest_cost: float = 0.0) -> None:
+def _require_digits(problem: _Problem, point: _Point, largest_cost: float = 0.0) -> None:
     """Refuse a result whose cost may be noise."""
-    precision, y, quadratic = problem.precision, point[0], abs(point[0] @ point[2])
+    precision = problem.precision
+    y = point.y
+    q = point.q
+    cancellation = problem.cancellation(y)
     noise = max(precision.entries, precision.stored / _ROUNDINGS) / _ROUNDINGS
-    noise = max(noise, precision.arithmetic * (_RIDGE_BIAS if y @ point[2] < 0 else 1))
-    longest = math.sqrt(np.count_nonzero(y))  # A row on the support is no longer.
-    size_C, size_D = min(precision.size_C, longest), min(precision.size_D, longest)
-    uncertainty = noise * (size_D * (y @ y) + quadratic * size_C * problem.cancellation(y))
+    noise = max(noise, precision.arithmetic * (_RIDGE_BIAS if q < 0 else 1))
+    on_support = precision.of_part(int(np.count_nonzero(y)))
+    uncertainty = noise * (on_support.size_D * (y @ y) + abs(q) * on_support.size_C * cancellation)
+
+    cost = abs(q)
     # Weights that spoil the constraints must have more than a low penalty to show for it.
-    holds = base.EPS * problem.cancellation(y) < _CONSTRAINT_ERROR
-    cost = quadratic + (problem.be * _penalty(y * problem.scale) if holds else 0)
+    if base.EPS * cancellation < _CONSTRAINT_ERROR:
+        cost += problem.be * _penalty(y * problem.scale)
     # A cost can be zero because D's own terms cancel, as on a graph. Then they set the scale.
-    terms = y**2 @ np.abs(problem.diagonals[1]) / problem.cancellation(y)
+    terms = y**2 @ np.abs(problem.d) / cancellation
     negligible = min(_NEGLIGIBLE, _ZERO_NOISES * noise) * max(largest_cost, terms, 1)
     if uncertainty > max(_UNCERTAIN * cost, negligible):
         raise ValueError(
@@ -3656,41 +4304,50 @@ def _require_digits(problem: _Problem, point: Array, largest_cost: float = 0.0) 
 
 
 def _read_problem(
-    C: Any, D: Any, be: Any, errfun: Any, shape: tuple[int, ...], starts: Array
-) -> tuple[_Problem, Array]:
+    C: Any, D: Any, be: Any, errfun: _Errfun | None, shape: tuple[int, ...], starts: Array
+) -> tuple[_Problem, _Points]:
     """Return the problem, and the starts as points. `shape` is the one that errfun gets."""
-    N, cost = starts.shape[1], None
+    N = starts.shape[1]
+    cost = None
     if errfun:  # D and be belong to the user's function, and may be anything.
-        cost, D, be = _user_cost(errfun, shape, D, be), scipy.sparse.csr_array((N, N)), 0.0
+        cost = _user_cost(errfun, shape, D, be)
+        D = scipy.sparse.csr_array((N, N))
+        be = 0.0
     be = base.as_nonnegative(be, "be")
-    C = C if isinstance(C, base.Matrix) else base.as_matrix(C, "C", N)
+    if not isinstance(C, base.Matrix):
+        C = base.as_matrix(C, "C", N)
     return _scale_problem(C, base.as_matrix(D, "D", N), be, cost, starts)
 
 
 def _scale_problem(
     C: base.Matrix, D: base.Matrix, be: float, cost: _Cost | None, starts: Array
-) -> tuple[_Problem, Array]:
+) -> tuple[_Problem, _Points]:
     """Check every entry, in the pass that multiplies a generic probe and the starts."""
-    scale, unit = _equilibrate(C, D, _DEPENDENT**2 if be else 0.0)
+    scale, unit = _equilibrate(C, D, _NULL_ROW**2 if be else 0.0)
     c = np.maximum(C.diagonal, 0)
     X = np.vstack([base.generic_vectors(1, C.N) * scale, starts])
-    slack = _ROUNDINGS * _COARSEST
-    CX, exceeded = C.scan(X, scale, np.sqrt(c * (1 + slack) + _diagonal_noise(C)))
+    bounds = np.sqrt(c * (1 + _ROUNDINGS * _COARSEST) + _diagonal_noise(C))
+    CX, is_exceeded = C.scan(X, scale, bounds)
     DX, _ = D.scan(X, scale)
+
     most_asymmetry = _OPERATOR_ASYMMETRY if isinstance(C, base.Operator) else _COARSEST
     if not C.is_symmetric and C.asymmetry > most_asymmetry:
         raise _not_definite(D, "it differs from its transpose by more than rounding")
-    if exceeded:
+    if is_exceeded:
         raise _not_definite(D, "one of its 2 x 2 minors is negative")
     if not c.any():
         raise ValueError("C is zero, so no admissible point has w'Cw = 1")
-    points = np.array([X / scale, CX * scale, DX * scale])
+
+    points = _Points(np.array([X / scale, CX * scale, DX * scale]))
+    probe = points[0]
     if not D.diagonal.any():  # As in CCA. Then only the products show the size of D.
-        unit = float(np.abs(points[2, 0]).max() / np.abs(points[1, 0]).max()) or 1.0
-    points[2] /= unit
-    diagonals, probe = np.array([c, D.diagonal / unit]) * scale**2, points[:, 0]
+        unit = float(np.abs(probe.Dy).max() / np.abs(probe.Cy).max()) or 1.0
+    points.Dy[:] /= unit
     precision = _measure_precision(C, D, scale, unit, probe)
-    return _Problem(C, D, be / unit, cost, scale, unit, diagonals, probe, precision), points[:, 1:]
+    c = c * scale**2
+    d = D.diagonal / unit * scale**2
+    problem = _Problem(C, D, be / unit, cost, scale, unit, c, d, probe, precision)
+    return problem, points.only(slice(1, None))
 
 
 def _equilibrate(C: base.Matrix, D: base.Matrix, null: float) -> tuple[Array, float]:
@@ -3698,15 +4355,18 @@ def _equilibrate(C: base.Matrix, D: base.Matrix, null: float) -> tuple[Array, fl
 
     A point whose diagonals are under the share `null` of the largest is not scaled up.
     """
-    c, d, unit = C.diagonal, D.diagonal, 1.0
+    c = C.diagonal
+    d = D.diagonal
     base.require_finite(c, "C")
     base.require_finite(d, "D")
     if c.min() < -_diagonal_noise(C):
         raise _not_definite(D, f"its diagonal entry {c.argmin()} is negative")
+    unit = 1.0
     quotients = (d / c)[(c > max(null * c.max(), _UNDERFLOW)) & (d != 0)]
     if len(quotients):
-        middle = np.partition(np.abs(quotients), len(quotients) // 2)[len(quotients) // 2]
-        unit = float(max(abs(quotients.min()), _LEAST_UNIT * middle))
+        middle = len(quotients) // 2
+        typical = np.partition(np.abs(quotients), middle)[middle]
+        unit = float(max(abs(quotients.min()), _LEAST_UNIT * typical))
     total = np.maximum(c, 0) + np.abs(d) / unit
     total[total < max(null * total.max(), _UNDERFLOW)] = total.max() or 1.0
     return total**-0.5, unit
@@ -3718,18 +4378,26 @@ def _diagonal_noise(C: base.Matrix) -> float:
 
 
 def _measure_precision(
-    C: base.Matrix, D: base.Matrix, scale: Array, unit: float, probe: Array
+    C: base.Matrix, D: base.Matrix, scale: Array, unit: float, probe: _Point
 ) -> _Precision:
-    sizes = np.maximum(1, _lengths(probe[1:]) / norm(probe[0]))
-    index = np.arange(_SAMPLED_ROWS) * C.N // _SAMPLED_ROWS
-    for which, (A, A_unit) in enumerate([(C, 1.0), (D, unit)]):
+    def row_length(A: base.Matrix, product: Array, A_unit: float) -> float:
+        length = max(1.0, float(_lengths(product) / norm(probe.y)))
         if isinstance(A, base.Dense):  # One product can fall far short, if the rank is low.
+            index = np.arange(_SAMPLED_ROWS) * A.N // _SAMPLED_ROWS
             rows = A.A[index] * scale * (scale[index, None] / A_unit)
-            sizes[which] = max(sizes[which], norm(rows) / math.sqrt(_SAMPLED_ROWS))
+            length = max(length, float(norm(rows)) / math.sqrt(_SAMPLED_ROWS))
+        return length
+
     products = max(C.product_error, D.product_error)
     arithmetic = _arithmetic_noise(C.N, products)
-    stored = _ROUNDINGS * max(C.spacing, D.spacing, 0 if C.is_symmetric else C.asymmetry)
-    return _Precision(products, arithmetic, stored, float(sizes[0]), float(sizes[1]), arithmetic)
+    return _Precision(
+        products=products,
+        entries=arithmetic,
+        stored=_ROUNDINGS * max(C.spacing, D.spacing, 0 if C.is_symmetric else C.asymmetry),
+        size_C=row_length(C, probe.Cy, 1.0),
+        size_D=row_length(D, probe.Dy, unit),
+        arithmetic=arithmetic,
+    )
 
 
 def _arithmetic_noise(N: int, products: float) -> float:
@@ -3749,7 +4417,8 @@ def _not_definite(D: base.Matrix, cause: str) -> ValueError:
 
 # ---- 13. Linear algebra -------------------------------------------------------------------------
 
-_DEPENDENT = 1e-12  # What rounding leaves of a unit that cancels, as of a dependent vector.
+_DEPENDENT = 1e-12  # A unit vector that adds less than this to some others depends on them.
+_CANCELLED = 1e-12  # What rounding leaves of a number that should have cancelled to zero.
 _TINY = 1e-150  # Keeps a quotient finite, and its square too.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and do not resonate with periodic data.
 
@@ -3765,6 +4434,10 @@ def _has_small(w: Array, threshold: float) -> bool:
 
 def _penalty(w: Array) -> float:
     return np.abs(w).sum() ** 2 / (w @ w)
+
+
+def _without_minus_zeros(w: Array) -> Array:
+    return w + 0.0
 
 
 # Kernels use these loops, since BLAS costs more than that on their short vectors.
@@ -3802,10 +4475,15 @@ def _cholesky(A: Array, ridge: float = 0.0) -> Array | None:
         return None
 
 
-def _whiten(A: Array, factor: Any) -> tuple[Array, Array]:
+def _whiten(A: Array, factor: Array) -> tuple[Array, Array]:
     """Return A in coordinates where factor @ factor.T is the identity, and their axes as rows."""
     whiten = np.linalg.inv(factor)
     return whiten @ A @ whiten.mT, whiten
+
+
+def _least_squares(A: Array, b: Array, rcond: float | None = None) -> Array:
+    solution, *_ = np.linalg.lstsq(A, b, rcond)
+    return solution
 
 
 def _lengths(rows: Array) -> Array:
@@ -3814,6 +4492,15 @@ def _lengths(rows: Array) -> Array:
 
 def _unit_rows(rows: Array) -> Array:
     return rows / np.maximum(_lengths(rows), _TINY)[:, None]
+
+
+def _diagonals(stack: Array) -> Array:
+    """Return each matrix's diagonal, as a view that can be written to."""
+    return np.einsum("...ii->...i", stack)
+
+
+def _column_dots(A: Array, B: Array) -> Array:
+    return np.einsum("...ij,...ij->...j", A, B)
 
 
 def _project(vectors: Array, *frames: Array) -> Array:
@@ -3827,11 +4514,14 @@ def _project(vectors: Array, *frames: Array) -> Array:
 
 def _orthonormal(rows: Array, *frames: Array, floor: float = _DEPENDENT) -> Array:
     """Orthonormalise rows in order, beyond any frames. Leave out those that add under `floor`."""
-    basis, count = np.empty(rows.shape), 0
+    basis = np.empty(rows.shape)
+    count = 0
     for row in rows:
         row = _project(row, *frames, basis[:count])
-        if (length := math.sqrt(row @ row)) > floor:
-            basis[count], count = row / length, count + 1
+        length = math.sqrt(row @ row)
+        if length > floor:
+            basis[count] = row / length
+            count += 1
     return basis[:count]
 
 
@@ -3843,28 +4533,32 @@ def _complement(rows: Array) -> Array:
     return directions[np.count_nonzero(lengths > _DEPENDENT) :]
 
 
-def _bordered(known: Any, rows: Array) -> Array:
+def _bordered(known: Sequence[Array] | Array, rows: Array) -> Array:
     """Extend each of some symmetric matrices by its last rows."""
-    old, size = len(known[0]), rows.shape[2]
-    stack = np.empty((len(rows), size, size))
+    count, new, size = rows.shape
+    old = size - new
+    stack = np.empty((count, size, size))
     for whole, part in zip(stack, known, strict=True):
         whole[:old, :old] = part
-    stack[:, old:], stack[:, :old, old:] = rows, rows[:, :, :old].mT
+    stack[:, old:] = rows
+    stack[:, :old, old:] = rows[:, :, :old].mT
     return stack
 
 
 def _embed(values: Array, index: Array | slice, N: int) -> Array:
+    """Return N entries along the last axis: the values at the index, and zeros elsewhere."""
     full = np.zeros((*values.shape[:-1], N))
     full[..., index] = values
     return full
 
 
-def _unit(index: Any, N: int) -> Array:
+def _unit(index: Array | np.intp, N: int) -> Array:
     """Return a unit vector, or a row for each of several indices."""
-    return 1.0 * np.equal.outer(index, np.arange(N))
+    return np.equal.outer(index, np.arange(N)).astype(float)
 
 
 def _keep_largest(values: Array, sizes: Array, count: int) -> Array:
+    """Return the values with the `count` largest sizes, and zeros elsewhere."""
     index = np.argsort(-sizes)[:count]
     return _embed(values[index], index, len(values))
 
@@ -3881,15 +4575,6 @@ def _spread(count: int, N: int) -> Array:
     return np.unique((np.arange(count) * _GOLDEN % 1 * N).astype(np.intp))
 
 
-def _diagonals(stack: Array) -> Array:
-    """Return each matrix's diagonal, as a view that can be written to."""
-    return np.einsum("...ii->...i", stack)
-
-
-def _column_dots(A: Array, B: Array) -> Array:
-    return np.einsum("...ij,...ij->...j", A, B)
-
-
 # ---- 14. Options and input ----------------------------------------------------------------------
 
 _DEFAULT_TOL = 1e-4  # Under "auto", a lower tol tightens the goals in proportion,
@@ -3898,6 +4583,16 @@ _MAX_COUNT = 2**62  # A larger limit means the same, and would overflow a kernel
 _MAX_BUDGET = 1000  # The support's rows of C and D take 16 kB for each point of the problem.
 _MAX_EFFORT = 1e4  # That is about five minutes for each component.
 
+type _Errfun = Callable[[Array, Any, Any], Any]
+
+
+class _Tolerances(NamedTuple):
+    """The three entries of `tol`, with the usage page's defaults."""
+
+    w: float = _DEFAULT_TOL
+    cost: float = _DEFAULT_TOL
+    reduction: float = 1e-3
+
 
 @dataclass(frozen=True)
 class _Options:
@@ -3905,20 +4600,28 @@ class _Options:
     Nit_inner: int = 500
     Nit_restart: int = 0
     reduction: bool = False
-    tol: tuple[float, ...] = (_DEFAULT_TOL, _DEFAULT_TOL, 1e-3)
+    tol: _Tolerances = field(default_factory=_Tolerances)
     verbose: bool = True
     symmetry: bool = True
-    errfun: Any = None  # None stands for the built-in cost.
+    errfun: _Errfun | None = None  # None stands for the built-in cost.
     method: str = "auto"
     effort: float = 1.0
 
     def goal(self, default: float) -> float:
         """Return the optimality to aim for: `tol` can tighten it, and never loosens it."""
-        return default * min(max(min(self.tol[:2]) / _DEFAULT_TOL, _TIGHTEST), 1.0)
+        share = min(self.tol.w, self.tol.cost) / _DEFAULT_TOL
+        return default * min(max(share, _TIGHTEST), 1.0)
+
+
+class _Limits(NamedTuple):
+    max_nonzero: tuple[int, ...]  # One for each component, or none.
+    max_support: int | None
+    max_loss: float | None
 
 
 def _read_options(opt: Any, keywords: dict[str, Any]) -> _Options:
-    given = _struct_fields(opt) | keywords
+    given = _struct_fields(opt)
+    given |= {name: value for name, value in keywords.items() if value is not _UNSET}
     return _Options(**{name: _read_field(name, _unwrap(value)) for name, value in given.items()})
 
 
@@ -3945,34 +4648,42 @@ def _struct_fields(opt: Any) -> dict[str, Any]:
 
 
 def _read_field(name: str, value: Any) -> Any:
-    if name in ("Nit", "Nit_inner", "Nit_restart"):
-        return _read_count(value, name, 0 if name == "Nit_restart" else 1)
-    if name in ("reduction", "verbose", "symmetry"):
-        flag = base.as_real(value, name)
-        if flag.size != 1 or flag.item() not in (0, 1):
-            raise ValueError(f"{name} must be True or False, not {value!r}")
-        return bool(flag.item())
-    if name == "tol":
-        tol = base.as_real(value, name).ravel()
-        if len(tol) != 3:
-            raise ValueError(f"tol must hold three numbers, for w, cost and reduction: {value!r}")
-        return tuple(base.as_nonnegative(entry, name) for entry in tol)
-    if name == "effort":
-        if (effort := base.as_nonnegative(value, name)) > _MAX_EFFORT:
-            raise ValueError(f"effort must be at most {_MAX_EFFORT:g}, not {effort:g}")
-        return effort
-    if name == "method":
-        if not isinstance(value, str) or value not in ("auto", "classic"):
-            raise ValueError(f"method must be 'auto' or 'classic', not {value!r}")
-        return value
-    if name == "errfun":
-        if value is not None and not callable(value):
-            raise TypeError("errfun must be a Python callable; a MATLAB handle has to be ported")
-        return None if value is base.errsokm else value
-    known = {field.name.lower(): field.name for field in fields(_Options)}
-    nearest = difflib.get_close_matches(str(name).lower(), known, n=1)
-    hint = f"did you mean {known[nearest[0]]!r}?" if nearest else f"use {list(known.values())}"
-    raise ValueError(f"opt has no field {name!r}: {hint}")
+    match name:
+        case "Nit" | "Nit_inner":
+            return _read_count(value, name, 1)
+        case "Nit_restart":
+            return _read_count(value, name, 0)
+        case "reduction" | "verbose" | "symmetry":
+            flag = base.as_real(value, name)
+            if flag.size != 1 or flag.item() not in (0, 1):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
+            return bool(flag.item())
+        case "tol":
+            tol = base.as_real(value, name).ravel()
+            if len(tol) != 3:
+                raise ValueError(
+                    f"tol must hold three numbers, for w, cost and reduction: {value!r}"
+                )
+            return _Tolerances(*(base.as_nonnegative(entry, name) for entry in tol))
+        case "effort":
+            effort = base.as_nonnegative(value, name)
+            if effort > _MAX_EFFORT:
+                raise ValueError(f"effort must be at most {_MAX_EFFORT:g}, not {effort:g}")
+            return effort
+        case "method":
+            if not isinstance(value, str) or value not in ("auto", "classic"):
+                raise ValueError(f"method must be 'auto' or 'classic', not {value!r}")
+            return value
+        case "errfun":
+            if value is not None and not callable(value):
+                raise TypeError(
+                    "errfun must be a Python callable; a MATLAB handle has to be ported"
+                )
+            return None if value is base.errsokm else value
+    known = {option.name.lower(): option.name for option in fields(_Options)}
+    for nearest in difflib.get_close_matches(str(name).lower(), known, n=1):
+        raise ValueError(f"opt has no field {name!r}: did you mean {known[nearest]!r}?")
+    raise ValueError(f"opt has no field {name!r}: use {list(known.values())}")
 
 
 def _read_count(value: Any, name: str, least: int) -> int:
@@ -3982,34 +4693,48 @@ def _read_count(value: Any, name: str, least: int) -> int:
     return min(int(number.item()), _MAX_COUNT)
 
 
-def _read_limits(each: Any, shared: Any, loss: Any, count: int, N: int) -> tuple[Any, Any, Any]:
-    """Return max_nonzero with one entry for each component, max_support and max_loss."""
-
-    def read(value: Any, name: str) -> int:
-        if _MAX_BUDGET < (size := _read_count(value, name, 1)) < N:
+def _read_limits(max_nonzero: Any, max_support: Any, max_loss: Any, count: int, N: int) -> _Limits:
+    def read_size(value: Any, name: str) -> int:
+        size = _read_count(value, name, 1)
+        if _MAX_BUDGET < size < N:
             raise ValueError(f"{name} must be at most {_MAX_BUDGET}, or None, not {size}")
         return size
 
-    if each is not None:
-        if (sizes := base.as_real(each, "max_nonzero").ravel()).size not in (1, count):
-            raise ValueError(f"max_nonzero must hold 1 or n_components ({count}) numbers: {each!r}")
-        each = tuple(read(size, "max_nonzero") for size in np.resize(sizes, count).tolist())
-    if shared is not None and (shared := read(shared, "max_support")) < count:
-        raise ValueError(f"max_support ({shared}) must be at least n_components ({count})")
-    return each, shared, None if loss is None else base.as_nonnegative(loss, "max_loss")
+    each: tuple[int, ...] = ()
+    if max_nonzero is not None:
+        sizes = base.as_real(max_nonzero, "max_nonzero").ravel()
+        if sizes.size not in (1, count):
+            raise ValueError(
+                f"max_nonzero must hold 1 or n_components ({count}) numbers: {max_nonzero!r}"
+            )
+        each = tuple(read_size(size, "max_nonzero") for size in np.resize(sizes, count).tolist())
+    if max_support is not None:
+        max_support = read_size(max_support, "max_support")
+        if max_support < count:
+            raise ValueError(f"max_support ({max_support}) must be at least n_components ({count})")
+    if max_loss is not None:
+        max_loss = base.as_nonnegative(max_loss, "max_loss")
+    return _Limits(each, max_support, max_loss)
 
 
-def _refuse_conflicts(loss: Any, shared: Any, each: Any, be: float, options: _Options) -> None:
-    given = {"max_loss": loss is not None, "max_support": shared, "max_nonzero": each, "be > 0": be}
-    given |= {"reduction": options.reduction, "method='classic'": options.method == "classic"}
-    first, *others = [name for name in given if given[name]] or [""]
-    if first.startswith("max_") and options.errfun:
-        raise ValueError(f"{first} chooses points for the built-in cost: leave out errfun")
-    if first == "max_loss" and others:
-        raise ValueError(f"max_loss could not keep its share with {others[0]}: leave one out")
+def _refuse_conflicts(limits: _Limits, be: float, options: _Options) -> None:
+    for name, limit in limits._asdict().items():
+        if options.errfun and limit not in (None, ()):
+            raise ValueError(f"{name} chooses points for the built-in cost: leave out errfun")
+    spoilers = {
+        "max_support": limits.max_support,
+        "max_nonzero": limits.max_nonzero,
+        "be > 0": be,
+        "reduction": options.reduction,
+        "method='classic'": options.method == "classic",
+    }
+    for name, is_given in spoilers.items():
+        if is_given and limits.max_loss is not None:
+            raise ValueError(f"max_loss could not keep its share with {name}: leave one out")
 
 
 def _read_start(w: Any) -> tuple[Array, tuple[int, ...]]:
+    """Return the start, flat and with no entry above 1, and the shape that it had."""
     start, shape = base.as_vector(w, "w")
     base.require_finite(start, "w")
     if not start.any():
@@ -4019,7 +4744,8 @@ def _read_start(w: Any) -> tuple[Array, tuple[int, ...]]:
 
 def _read_constraints(W: Any, N: int) -> Array:
     """Return the columns of W as rows, with no entry above 1."""
-    if W is None or (W := base.as_real(W, "W")).size == 0:
+    W = base.as_real([] if W is None else W, "W")
+    if W.size == 0:
         return np.empty((0, N))
     if W.ndim < 2 or W.shape == (1, N):
         W = W.reshape(-1, 1)
@@ -4029,21 +4755,24 @@ def _read_constraints(W: Any, N: int) -> Array:
     return np.ascontiguousarray(W.T) / np.maximum(np.abs(W).max(axis=0), math.ulp(0))[:, None]
 
 
-def _user_cost(errfun: Any, shape: tuple[int, ...], D: Any, be: Any) -> _Cost:
+def _user_cost(errfun: _Errfun, shape: tuple[int, ...], D: Any, be: Any) -> _Cost:
     """Wrap errfun. Where it gives NaN or Inf, the cost is Inf and the gradient zero."""
 
     def cost(w: Array) -> tuple[float, Array]:
         pair = errfun(w.reshape(shape).copy(), D, be)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError("errfun must return a pair (E, G): the cost and its gradient")
-        E, (G, _) = base.as_real(pair[0], "errfun's E"), base.as_vector(pair[1], "errfun's G")
+        E, G = pair
+        E = base.as_real(E, "errfun's E")
+        G, shape_of_G = base.as_vector(G, "errfun's G")
         if E.size != 1 or len(G) != len(w):
             raise ValueError(
                 f"errfun must return one number and a gradient of shape {shape}, "
-                f"not shapes {E.shape} and {np.shape(pair[1])}"
+                f"not shapes {E.shape} and {shape_of_G}"
             )
-        finite = math.isfinite(E.item()) and np.isfinite(G).all()
-        return (E.item(), G) if finite else (math.inf, np.zeros(len(w)))
+        if math.isfinite(E.item()) and np.isfinite(G).all():
+            return E.item(), G
+        return math.inf, np.zeros(len(w))
 
     return cost
 

@@ -15,7 +15,7 @@ def test_the_newton_model_matches_finite_differences(seed, M):
     N, be = 9, 0.7
     C, D, scale = spd(seed, N), spd(seed + 1, N) - np.eye(N), np.exp(randn(seed, N) / 3)
     blocks = hecgd._Blocks(C, D, scale, be, rounding=0.0)
-    origin = hecgd._first_basis(randn(seed + 2, M, N), np.ones(N))
+    origin = hecgd._first_basis(randn(seed + 2, M, N), np.full(N, True))
     iterate, active = hecgd._enter(origin, randn(seed + 3, N)), np.empty(N, np.intp)
     hecgd._restore_basic_weights(iterate)
     assert hecgd._settle_active_set(iterate, active, be) == N

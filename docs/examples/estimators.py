@@ -54,7 +54,7 @@ lazy from tqdm.auto import tqdm
 if TYPE_CHECKING:
     from hecgd import Components
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 MODEL_FORMAT = 4  # Of a pickled model. `__setstate__` brings earlier ones up to it.
 
 type Array = NDArray[Any]

@@ -14,17 +14,26 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from scipy.io import loadmat, whosmat
+from scipy.sparse import issparse
 
 from errsokm import errsokm
 from hecgd import ConvergenceWarning, Result, hecgd
 
 type Array = NDArray[np.float64]
-Run = SimpleNamespace
+type Cost = Callable[[Array, Any, Any], tuple[float, Array]]  # D and be are the user's own.
+Run = SimpleNamespace  # A file's variables. docs/parity.md lists them.
 
 REFERENCE = Path(__file__).resolve().parents[1]
 FORMATS = 1, 2
 MARGIN = 1e-3  # How far above their cost ours may end.
 EFFORTS = 3, 10, 30, 100  # These are tried where it ends higher.
+SAME_COST = 1e-12  # errsokm is one formula, so only rounding may differ.
+THEIR_CONSTRAINTS = 1e-6  # Another iteration may drift from the constraints,
+OUR_CONSTRAINTS = 1e-9  # but "classic" may not.
+STEADY = 1e-8  # While a run's twin stays this close, rounding has not yet been amplified,
+FOLLOWS = 1e-6  # and "classic" must stay this close.
+ROUNDING = 1e-9  # Of the terms of any cost, with room for those that a user's cost hides.
+TINY = 1e-300  # Keeps a quotient finite.
 # The source_hash of release 0.1.0's .m files, which "classic" follows too.
 EARLIER_REFERENCES = {6413661225740}
 INPUTS = "w0", "C", "D", "be", "W", "opt", "source_hash"
@@ -72,7 +81,7 @@ def read_variables(path: Path) -> dict[str, Any]:
     return variables
 
 
-def load_run(path: Path, costs: Mapping[str, Callable[..., Any]] = COSTS) -> Run:
+def load_run(path: Path, costs: Mapping[str, Cost] = COSTS) -> Run:
     """Read a recorded run. `cost` is the Python form of its errfun, or None if there is none."""
     try:
         run = Run(**read_variables(path))
@@ -80,66 +89,94 @@ def load_run(path: Path, costs: Mapping[str, Callable[..., Any]] = COSTS) -> Run
         raise ValueError("it was saved with -v7.3: save it with -v7") from None
     except Exception as error:  # A damaged file can fail in any way.
         raise ValueError(f"the file is damaged or truncated ({error!r})") from None
-    if (version := getattr(run, "format_version", None)) not in FORMATS:
+    version = getattr(run, "format_version", None)
+    if version not in FORMATS:
         raise ValueError(f"not a run in format 1 or 2: its format_version is {version}")
-    run.failure = run.failure if len(getattr(run, "failure", "")) else ""
+    if not len(getattr(run, "failure", "")):  # An empty string comes back as an empty array.
+        run.failure = ""
     if run.failure and not hasattr(run, "w0"):
         return run
-    if missing := [name for name in INPUTS + OUTPUTS * (not run.failure) if name not in vars(run)]:
+    needed = INPUTS if run.failure else INPUTS + OUTPUTS
+    missing = [name for name in needed if name not in vars(run)]
+    if missing:
         raise ValueError(f"the run is incomplete: it lacks {', '.join(missing)}")
+
     N = np.size(run.w0)
-    run.w0, run.W = np.reshape(run.w0, N), np.reshape(dense(run.W), (N, -1))
-    if N == 1:
-        run.C = np.atleast_2d(dense(run.C))
-        run.D = np.atleast_2d(dense(run.D)) if is_numeric(run.D) else run.D
-    run.C, run.D = (A.astype(float) if hasattr(A, "tocsr") else A for A in (run.C, run.D))
+    run.w0 = np.reshape(run.w0, N)
+    run.W = np.reshape(dense(run.W), (N, -1))
+    run.C = as_matrix(run.C, N)
+    if is_numeric(run.D):
+        run.D = as_matrix(run.D, N)
     run.opt = dict(run.opt or {})
     run.errfun = run.opt.pop("errfun", "errsokm").lstrip("@")
     run.cost = costs.get(run.errfun)
     return run
 
 
+def as_matrix(A: Any, N: int) -> Any:
+    """loadmat squeezes a 1 x 1 matrix, and leaves a sparse one in the type that was stored."""
+    if N == 1:
+        return np.atleast_2d(dense(A))
+    return A.astype(float) if issparse(A) else A
+
+
 def dense(A: Any) -> Array:
-    return A.toarray() if hasattr(A, "toarray") else A
+    return A.toarray() if issparse(A) else A
 
 
 def is_numeric(A: Any) -> bool:
     """D and be may be structs or cells, where a user's cost takes them."""
-    return hasattr(A, "tocsr") or (not isinstance(A, list) and np.asarray(A).dtype.kind in "fiu")
+    return issparse(A) or (not isinstance(A, list) and np.asarray(A).dtype.kind in "fiu")
 
 
-def distance(ours: Any, theirs: Any) -> float:
-    """The largest difference, relative to the largest entry. NaN counts as infinite."""
-    error = np.abs(ours - theirs).max() / max(np.abs(ours).max(), 1e-300)
+def or_infinite(error: float) -> float:
     return float(np.nan_to_num(error, nan=np.inf))
 
 
-def constraint_error(run: Run, points: Any) -> float:
+def columns(A: Array) -> Array:
+    """Return the three recorded points, or their gradients, as rows."""
+    return np.reshape(A, (-1, 3)).T
+
+
+def distance(ours: Array, theirs: Array) -> float:
+    """The largest difference, relative to the largest entry. NaN counts as infinite."""
+    return or_infinite(np.abs(ours - theirs).max() / max(np.abs(ours).max(), TINY))
+
+
+def constraint_error(run: Run, points: Array) -> float:
     points = np.reshape(points, (len(run.w0), -1))
-    lengths = np.sqrt(np.maximum((run.W * (run.C @ run.W)).sum(axis=0), 1e-300))
+    lengths = np.sqrt(np.maximum((run.W * (run.C @ run.W)).sum(axis=0), TINY))
     products = run.C @ points
     errors = np.vstack([(points * products).sum(axis=0) - 1, (run.W / lengths).T @ products])
-    return float(np.nan_to_num(np.abs(errors).max(), nan=np.inf))
+    return or_infinite(np.abs(errors).max())
+
+
+def errsokm_arguments(run: Run) -> tuple[Array, float]:
+    """Return the D and be that record_runs.m gave to errsokm."""
+    D_fits = is_numeric(run.D) and np.shape(run.D) == run.C.shape
+    be_fits = is_numeric(run.be) and np.ndim(run.be) == 0 and run.be >= 0
+    if D_fits and be_fits:
+        return run.D, run.be
+    return run.C, 1.0
 
 
 def errsokm_error(run: Run, with_zeros: bool) -> float:
     """The page leaves the gradient at a zero weight open, so it counts only `with_zeros`."""
-    points, gradients = (np.reshape(A, (-1, 3)).T for A in (run.errsokm_w, run.errsokm_G))
-    fits = is_numeric(run.D) and is_numeric(run.be) and np.shape(run.D) == run.C.shape
-    fits = fits and np.ndim(run.be) == 0 and run.be >= 0
-    D, be = (run.D, run.be) if fits else (run.C, 1.0)  # As record_runs.m chooses.
+    D, be = errsokm_arguments(run)
     worst = 0.0
-    for w, E, G in zip(points, run.errsokm_E, gradients, strict=True):
+    for w, E, G in zip(columns(run.errsokm_w), run.errsokm_E, columns(run.errsokm_G), strict=True):
         our_E, our_G = errsokm(w, D, be)
         # Relative to the terms, because their sum may cancel.
         terms, slopes = errsokm(np.abs(w), abs(D), be)
-        slope_error = np.abs(our_G - G)[(w != 0) | with_zeros].max()
-        errors = abs(our_E - E) / (terms or 1), slope_error / (np.abs([slopes, our_G]).max() or 1)
-        worst = max(worst, *np.nan_to_num(errors, nan=np.inf))
+        cost_error = abs(our_E - E) / (terms or 1)
+        slope_errors = np.abs(our_G - G) / (np.abs([slopes, our_G]).max() or 1)
+        if not with_zeros:
+            slope_errors = slope_errors[w != 0]
+        worst = max(worst, or_infinite(cost_error), or_infinite(slope_errors.max()))
     return worst
 
 
-def cost_at(run: Run, w: Any) -> tuple[float, Array]:
+def cost_at(run: Run, w: Array) -> tuple[float, Array]:
     with np.errstate(all="ignore"):
         E, G = run.cost(np.ravel(w), run.D, run.be)
     return np.asarray(E, float).item(), np.ravel(G)
@@ -148,20 +185,25 @@ def cost_at(run: Run, w: Any) -> tuple[float, Array]:
 def errfun_agrees(run: Run) -> bool:
     """Whether the Python form of a user's cost gives what the .m file gave."""
     if not hasattr(run, "errfun_w"):  # Format 1 holds only elg, whose entries may lag behind w.
-        E = cost_at(run, run.w)[0]
-        return not np.size(run.elg) or np.isclose(run.elg, E, MARGIN, 1e-9 * np.ptp(run.elg)).any()
-    points, gradients = (np.reshape(A, (-1, 3)).T for A in (run.errfun_w, run.errfun_G))
+        if not np.size(run.elg):
+            return True
+        E, _ = cost_at(run, run.w)
+        return np.isclose(run.elg, E, MARGIN, ROUNDING * np.ptp(run.elg)).any()
+
+    points = columns(run.errfun_w)
+    gradients = columns(run.errfun_G)
     terms = np.abs(run.errfun_E) + np.abs(points * gradients).sum(axis=1)
-    # Near a minimum both may cancel, so all three points set the scales. NaN is outside the domain.
-    inside = np.isfinite(terms)
-    slopes, terms = np.abs(gradients[inside]).max(initial=0), terms[inside].max(initial=0)
-    return all(
-        abs(E - their_E) <= 1e-9 * terms and np.abs(G - their_G).max() <= 1e-9 * slopes
-        for w, their_E, their_G in zip(
-            points[inside], run.errfun_E[inside], gradients[inside], strict=True
-        )
-        for E, G in [cost_at(run, w)]
-    )
+    inside = np.flatnonzero(np.isfinite(terms))  # The others are outside the cost's domain.
+    # Near a minimum both may cancel, so all the points set the scales.
+    cost_tolerance = ROUNDING * terms[inside].max(initial=0)
+    slope_tolerance = ROUNDING * np.abs(gradients[inside]).max(initial=0)
+    for k in inside:
+        E, G = cost_at(run, points[k])
+        if not abs(E - run.errfun_E[k]) <= cost_tolerance:
+            return False
+        if not np.abs(G - gradients[k]).max() <= slope_tolerance:
+            return False
+    return True
 
 
 def default_margin(run: Run, effort: float = 1) -> tuple[float, int]:
@@ -171,55 +213,61 @@ def default_margin(run: Run, effort: float = 1) -> tuple[float, int]:
     third, since the penalty may cancel it.
     """
     solve = partial(hecgd, run.w0, run.C, run.D, W=run.W, errfun=run.cost, verbose=False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", ConvergenceWarning)
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         result = solve(be=run.be, opt=run.opt, effort=effort)
         eigenvalue = solve(be=0).elg[-1] if run.cost is errsokm else 0.0
-    ours, (theirs, slopes) = result.elg[-1], cost_at(run, run.w)
+    ours = result.elg[-1]
+    theirs, slopes = cost_at(run, run.w)
     # Costs that are zero but for rounding have nothing else to be compared with.
     if run.cost is errsokm:
-        rounding = 1e-9 * errsokm(np.abs(run.w), abs(run.D), 0)[0]
+        terms, _ = errsokm(np.abs(run.w), abs(run.D), 0)
     else:
-        rounding = 1e-9 * np.abs(np.ravel(run.w)) @ np.abs(slopes)
-    scale = max(abs(ours), abs(theirs), abs(eigenvalue), rounding, 1e-300)
-    return float(np.nan_to_num((ours - theirs) / scale, nan=np.inf)), np.count_nonzero(result.w)
+        terms = np.abs(np.ravel(run.w)) @ np.abs(slopes)
+    scale = max(abs(ours), abs(theirs), abs(eigenvalue), ROUNDING * terms, TINY)
+    return or_infinite((ours - theirs) / scale), np.count_nonzero(result.w)
 
 
 def rises(run: Run, points: Array) -> bool:
     """Whether the cost, computed afresh, rises beyond rounding where no weight was dropped."""
     costs, slopes = zip(*(cost_at(run, w) for w in points.T), strict=True)
-    rounding = 1e-9 * (np.abs(costs) + np.abs(points.T * slopes).sum(axis=1))
+    rounding = ROUNDING * (np.abs(costs) + np.abs(points.T * slopes).sum(axis=1))
     dropped = np.diff(np.count_nonzero(points, axis=0)) < 0
     return bool(np.any((np.diff(costs) > rounding[1:]) & ~dropped))
 
 
 def common_length(ours: Array, theirs: Array, tolerance: float) -> int:
     """How many leading columns agree."""
-    close = [distance(a, b) <= tolerance for a, b in zip(ours.T, theirs.T, strict=False)]
-    return [*close, False].index(False)
+    length = 0
+    for our_column, their_column in zip(ours.T, theirs.T, strict=False):
+        if distance(our_column, their_column) > tolerance:
+            break
+        length += 1
+    return length
 
 
 def iterations_shared(classic: Result, run: Run) -> int:
     """Where the histories part, for a log of any orientation, with or without the start."""
-    N, log = len(run.w0), np.atleast_2d(run.plg)
-    logs = [A for A in (log, log.T) if len(A) == N and A.dtype.kind in "fiu"]
-    lengths = (
-        common_length(classic.plg[:, 1:], A[:, skip:], 1e-6) for A in logs for skip in (0, 1)
-    )
+    log = np.atleast_2d(run.plg)
+    logs = [A for A in (log, log.T) if len(A) == len(run.w0) and A.dtype.kind in "fiu"]
+    ours = classic.plg[:, 1:]
+    lengths = [common_length(ours, A[:, skip:], FOLLOWS) for A in logs for skip in (0, 1)]
     return max(lengths, default=0)
 
 
 def history_faults(classic: Result, run: Run) -> tuple[list[str], int]:
     """Check "classic" against a run of our .m files. Also count the iterations compared."""
-    plg, twin = (np.reshape(log, (len(run.w0), -1)) for log in (run.plg, run.twin_plg))
-    elg, steady = np.atleast_1d(run.elg), common_length(plg, twin, 1e-8)
-    follows = common_length(plg, classic.plg, 1e-6) >= steady
+    plg = np.reshape(run.plg, (len(run.w0), -1))
+    twin = np.reshape(run.twin_plg, (len(run.w0), -1))
+    elg = np.atleast_1d(run.elg)
+    steady = common_length(plg, twin, STEADY)
+    is_steady_throughout = steady == len(elg) == twin.shape[1]
+    follows = common_length(plg, classic.plg, FOLLOWS) >= steady
     checks = {
         "the twin parts within three iterations": steady >= min(4, len(elg)),
         "plg": follows,
-        "elg": follows and distance(elg[:steady], classic.elg[:steady]) <= 1e-6,
-        "length": not steady == len(elg) == twin.shape[1] or len(classic.elg) == steady,
-        "classic constraints": constraint_error(run, classic.plg) <= 1e-9,
+        "elg": follows and distance(elg[:steady], classic.elg[:steady]) <= FOLLOWS,
+        "length": not is_steady_throughout or len(classic.elg) == steady,
+        "classic constraints": constraint_error(run, classic.plg) <= OUR_CONSTRAINTS,
         "rising cost": not rises(run, classic.plg),
     }
     return [name for name, passed in checks.items() if not passed], steady - 1
@@ -254,27 +302,55 @@ def judge(run: Run) -> Verdict:
         return Verdict([f"the recording stopped: {run.failure}"])
     is_ours = run.source_hash in {reference_hash(), *EARLIER_REFERENCES}
     verdict = Verdict([], errsokm_error(run, is_ours), constraint_error(run, run.w))
-    for name, limit in (("errsokm", 1e-12), ("constraints", 1e-6)):
-        if getattr(verdict, name) > limit:
-            verdict.faults.append(name)
+    if verdict.errsokm > SAME_COST:
+        verdict.faults.append("errsokm")
+    if verdict.constraints > THEIR_CONSTRAINTS:
+        verdict.faults.append("constraints")
     if not run.cost:
         verdict.lacks = run.errfun
     elif run.errfun != "errsokm" and not errfun_agrees(run):
         verdict.faults.append(f"the Python {run.errfun} gives another cost or gradient")
     else:
-        verdict.margin, count = default_margin(run)
-        verdict.nonzeros = f"{count}/{np.count_nonzero(run.w)}"
-        if verdict.margin > MARGIN:
-            verdict.effort = next((e for e in EFFORTS if default_margin(run, e)[0] <= MARGIN), 0)
-            verdict.faults += ["margin"] * (not verdict.effort)
-        fields = {"errfun": run.cost, "method": "classic", "verbose": False}
-        classic = hecgd(run.w0, run.C, run.D, run.be, run.W, run.opt, **fields)
-        verdict.iterations, verdict.shared = len(classic.elg) - 1, iterations_shared(classic, run)
-        if is_ours:
-            faults, verdict.compared = history_faults(classic, run)
-            verdict.faults += faults
-            verdict.iterations = np.size(run.elg) - 1
+        judge_default(run, verdict)
+        judge_classic(run, verdict, is_ours)
     return verdict
+
+
+def judge_default(run: Run, verdict: Verdict) -> None:
+    verdict.margin, count = default_margin(run)
+    verdict.nonzeros = f"{count}/{np.count_nonzero(run.w)}"
+    if verdict.margin <= MARGIN:
+        return
+    for effort in EFFORTS:
+        margin, _ = default_margin(run, effort)
+        if margin <= MARGIN:
+            verdict.effort = effort
+            return
+    verdict.faults.append("margin")
+
+
+def judge_classic(run: Run, verdict: Verdict, is_ours: bool) -> None:
+    fields = {"errfun": run.cost, "method": "classic", "verbose": False}
+    classic = hecgd(run.w0, run.C, run.D, run.be, run.W, run.opt, **fields)
+    verdict.iterations = len(classic.elg) - 1
+    verdict.shared = iterations_shared(classic, run)
+    if is_ours:
+        faults, verdict.compared = history_faults(classic, run)
+        verdict.faults += faults
+        verdict.iterations = np.size(run.elg) - 1
+
+
+def judge_file(path: Path, costs: Mapping[str, Cost]) -> Verdict:
+    try:
+        return judge(load_run(path, costs))
+    except Exception as error:  # One bad file, or one bad cost, must not hide the other rows.
+        return Verdict([str(error) if isinstance(error, ValueError) else repr(error)])
+
+
+def table_row(name: str, v: Verdict) -> str:
+    figures = f"{v.errsokm:7.0e} {v.constraints:12.0e} {v.margin:+9.1e}".replace("+nan", "   -")
+    follows = f"{v.shared}/{v.iterations}"
+    return f"{name:28} {figures} {v.nonzeros:>10} {follows:>8}  {v}"
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -285,25 +361,25 @@ def main(argv: list[str] | None = None) -> int:
     paths = sorted(arguments.folder.glob("*.mat"))
     if not paths:
         parser.error("the folder holds no .mat files")
-    costs = (runpy.run_path(arguments.costs) if arguments.costs else {}) | {"errsokm": errsokm}
+    own_costs = runpy.run_path(arguments.costs) if arguments.costs else {}
+    costs = COSTS | own_costs | {"errsokm": errsokm}
+
     print(f"{'run':28} errsokm  constraints    margin  non-zeros  follows  verdict")
     verdicts = []
     for path in paths:
-        try:
-            v = judge(load_run(path, COSTS | costs))
-        except Exception as error:  # One bad file, or one bad cost, must not hide the other rows.
-            v = Verdict([str(error) if isinstance(error, ValueError) else repr(error)])
-        verdicts.append(v)
-        figures = f"{v.errsokm:7.0e} {v.constraints:12.0e} {v.margin:+9.1e}".replace("+nan", "   -")
-        print(f"{path.stem:28} {figures} {v.nonzeros:>10} {f'{v.shared}/{v.iterations}':>8}  {v}")
-    failed, compared = sum(bool(v.faults) for v in verdicts), sum(v.compared for v in verdicts)
+        verdict = judge_file(path, costs)
+        print(table_row(path.stem, verdict))
+        verdicts.append(verdict)
+
+    compared = sum(v.compared for v in verdicts)
     if compared:
         total = sum(v.iterations for v in verdicts)
         print(f"Compared point for point: {compared} of {total} iterations")
-    agree = sum(str(v).startswith("ok") for v in verdicts)
-    unjudged = len(verdicts) - agree - failed
-    print(f"{agree} runs agree, {failed} do not" + f", {unjudged} not compared" * (unjudged > 0))
-    return int(agree < len(verdicts))
+    failed = len([v for v in verdicts if v.faults])
+    unjudged = len([v for v in verdicts if v.lacks and not v.faults])
+    summary = f"{len(verdicts) - failed - unjudged} runs agree, {failed} do not"
+    print(f"{summary}, {unjudged} not compared" if unjudged else summary)
+    return 1 if failed or unjudged else 0
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Time everything that users call against its peers. See docs/performance.md."""
 
 import argparse
+import itertools
 import json
 import os
 import subprocess
@@ -57,6 +58,9 @@ def digits(report):
     seconds, baseline = duel(report, "The page's example", p)
     one_pass(report, p)
     report.ratio("Page's example: baseline / ours", baseline / seconds)
+    ours(report, p, "hecgd, reduction", reduction=True)
+    ours(report, p, "classic", method="classic")
+    ours(report, p, "classic, reduction", method="classic", reduction=True)
     single = ours(report, p, "hecgd, effort = 0", effort=0)[0]
     report.ratio("Page's example: baseline / ours with effort = 0", baseline / single)
     theirs = report.solver("Pymanopt", partial(peers.pymanopt_cg, p), p)[0]
@@ -114,17 +118,25 @@ def growth(report):
     report.ratio("Sparse, N from 20,000 to 200,000: time ratio", times[1] / times[0])
 
 
-def wide(report):
-    for name, N, size in [("images", 800, 500), ("large", 5000, 1000)]:
-        seconds, baseline = duel(report, "Wide", cases.with_support(report.data, name, N, size))
-        report.ratio(f"Support near {size}, N = {N}: ours / baseline", seconds / baseline)
+def small_be(report):
+    """Each side runs with the same setting of reduction."""
+    for N, strength in itertools.product((1000, 1797), (0.01, 0.003, 0.001, 0.0005)):
+        p = problem(report.data, "images", N, strength)
+        for reduction in (True, False):
+            title = f"PCA, N = {N}, be = {strength}, reduction={reduction}"
+            report.heading(title)
+            seconds, _ = ours(report, p, reduction=reduction)
+            baseline, _ = report.solver(
+                "textbook", partial(peers.textbook, p, reduction=reduction), p
+            )
+            report.ratio(f"{title}: baseline / ours", baseline / seconds)
 
 
 def smooth(report):
     C, D = problems.tridiagonal(20_000, seed=len(report.data))
     pencils = {"tridiagonal, N = 20000": lambda: Problem(problems.randn(0, 20_000), C, D, 0)}
     if report.data == "first":
-        pencils["Laplacian, 500 x 500"] = partial(cases.laplacian, 500)
+        pencils["Laplacian, 330 x 330"] = partial(cases.laplacian, 330)
     for title, name, N in [
         ("PCA", "images", 200), ("SFA", "series", 200), ("CCA", "views", 200),
         ("PCA", "images", 1797),
@@ -194,16 +206,19 @@ def large_budgets(report):
 
 
 def many(report):
-    p = problem(report.data, "images", 1000, 0.005, centred=False)
-    for count in (10, 50, 100):
-        report.heading(f"{count} components, N = 1000")
-        times = []
+    for count, N, strength, centred, reduction in [
+        (10, 1200, 0.01, True, True),
+        (100, 1000, 0.005, False, False),
+    ]:
+        p, times = problem(report.data, "images", N, strength, centred), []
+        report.heading(f"{count} components, N = {N}, reduction={reduction}")
         for method in ("auto", "classic"):
-            seconds, found = timed(partial(components, p.C, p.D, p.be, count, method=method), 0)
+            solve = partial(components, p.C, p.D, p.be, count, method=method, reduction=reduction)
+            seconds, found = timed(solve, 0.4 if count < 100 else 0)
             print(f"  {method:24} {seconds * 1e3:10.1f} ms  cost {found.costs.sum():.6g}", end="")
             print(f"  non-zeros {np.count_nonzero(found.W)}")
             times.append(seconds)
-        report.ratio(f"{count} components: ours / classic", times[0] / times[1])
+        report.ratio(f"{count} components: classic / ours", times[1] / times[0])
 
 
 def quality(report):
@@ -277,7 +292,7 @@ GROUPS = {
         digits,
         sparse,
         passes,
-        wide,
+        small_be,
         smooth,
         classic,
         cost,

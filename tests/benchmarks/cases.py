@@ -69,16 +69,3 @@ def laplacian(side):
     line = problems.banded(side, 2.0, -1.0)
     C, D = problems.banded(side**2), scipy.sparse.kronsum(line, line, "csr")
     return Problem(problems.randn(0, side**2), C, D, 0)
-
-
-def with_support(data, name, N, size):
-    """Bisect be until the solution has about `size` points, or as near as be can bring it."""
-    low, high, tried = 1e-7, 1e-2, []
-    for _ in range(9):
-        strength = (low * high) ** 0.5
-        support = np.count_nonzero(problems.solve(*problem(data, name, N, strength)).w)
-        tried.append((abs(support - size), strength))
-        if tried[-1][0] < size / 10:
-            break
-        low, high = (strength, high) if support > size else (low, strength)
-    return problem(data, name, N, min(tried)[1])

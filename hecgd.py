@@ -743,10 +743,10 @@ class _Deflation:
 #
 # Chooses a support on which the sum of the lowest eigenvalues, its total, is low. Small problems
 # are enumerated. Others get a local search from many starts, because the best support is often far
-# from where forward selection leads. Each start has a surplus of points, which backward elimination
-# removes. The best supports then take turns to swing: they take in the best outsiders, or each
-# other's points, and are cut down again. A large problem is searched on a set of candidates, which
-# is revised by the gains of all the points.
+# from where forward selection leads. The other starts come from the eigenvectors, from the
+# truncated power method (Yuan and Zhang, 2013), and from chance. The best supports then take turns
+# to swing: they take in the best outsiders, or each other's points, and are cut down again. A large
+# problem is searched on a set of candidates, which is revised by the gains of all the points.
 
 _ENUMERATED = 1.5e5  # Entries in all the supports, that take about as long as a local search.
 _SUPPORT_OVERHEAD = 30  # What each support costs beside its entries, counted in entries.
@@ -758,15 +758,19 @@ _LEAST_GAIN = 5e-4  # A revision, or a last support's turn, is repeated if it ga
 _START_WORK = 7e4  # Starts, times their points, times the candidates. Kernel SFA needs this many.
 _FEWEST_STARTS = 3  # Forward selection, the truncated power method, and the eigenvectors' peaks.
 _MOST_STARTS = 28  # More seldom find another minimum, even where they are cheap.
+_EIGENVALUE_WORK = 1 / 8  # What a support's spectrum adds to that work, for each entry of its cube.
+_EFFORT_ON_STARTS = 0.75  # The starts grow as this power of the effort, since the turns grow too.
+_MOST_ENTRIES = 2**24  # In the rows of all the starts. Each array of that size takes 130 MB.
 _CLUSTER_SHARE = 0.3  # Of the starts, these are from the truncated power method. Most are random.
 _SEED_ENTRIES = 2**14  # Its runs times the points. More cost more than the search that follows.
 _FEWEST_SEEDS = 4  # In case noise leads the ranking.
 _POWER_STEPS = 6  # Fewer miss some covariances' best cluster.
 _MOST_SURPLUS = 40  # A start has twice its points, or this many more. Large supports differ little.
 _SWUNG_SHARE = 0.75  # Of the starts, the best go on to swing.
+_LARGE_BATCH = 16  # Past this batch only the best does, as swings cost much and gain little.
 _PROGRESS = 0.005  # After a turn that lowers the best total by a smaller share,
 _SURVIVORS = 0.4  # only this share of the supports goes on. So the time goes where it gains.
-_SWINGS = 60  # The fewest, times the components for each point.
+_SWINGS = 60  # The fewest swings, times the components for each point. Kernel PCA gains by them.
 _MOST_TURNS = 12  # Kernel SFA seldom gains for longer.
 _DEEPEST_SWING = 4  # In batches. Shallow swings fall straight back.
 _SHRINKAGE = 0.96  # A support that meets `max_loss` is next tried at this share of its size.
@@ -866,6 +870,8 @@ class _Selection:
         ranking = self.selector.resized(starts, size).in_order()
         survivors = _SURVIVORS ** (1 / math.sqrt(max(self.effort, 1)))
         going_on = math.ceil(_SWUNG_SHARE * len(ranking.totals))
+        if self.selector.batch(size) > _LARGE_BATCH:
+            going_on = math.ceil(self.effort)
         # A few starts need more turns than many do. Large supports differ too little to need them.
         owed = min(_SWINGS * self.count / size, _MOST_TURNS) * self.effort
         for turn in range(math.ceil(_MOST_TURNS * math.sqrt(self.effort))):
@@ -905,8 +911,10 @@ class _Selection:
     def _starts(self, size: int) -> Array:
         """Return supports, most with a surplus of points, in the numbering of the candidates."""
         N = len(self.selector.candidates)
-        usual = min(max(_START_WORK / (size * (N + size**2 / 8)), _FEWEST_STARTS), _MOST_STARTS)
-        number = round(usual * self.effort**0.75)  # The turns grow with the effort too.
+        work = size * N + _EIGENVALUE_WORK * size**3
+        usual = min(max(_START_WORK / work, _FEWEST_STARTS), _MOST_STARTS)
+        number = round(usual * self.effort**_EFFORT_ON_STARTS)
+        number = min(number, max(_MOST_ENTRIES // (size * N), _FEWEST_STARTS))
         surplus = self._with_surplus(size)
         starts = []
         if self.effort:
@@ -3225,6 +3233,7 @@ _RESTART_GROWTH = 3  # once the basis has grown to this multiple of that.
 _LOST_GAIN = 1e-5  # A residual may stay if it promises under this share of the eigenvalue.
 _SKETCH_SIZE = 16  # A sketch starts from so many points, and more if N is large.
 _SKETCH_STEPS = 16  # It takes at most so many steps, each a pass over C and D.
+_NEARLY_DIAGONAL = 2.0  # If C's rows are no longer, each point is tied to few others.
 _SKETCH_ERROR = 0.2  # The relative residual at which it stops.
 _PEAKS_SHARE = 0.4  # Of a shortlist of points, where some vectors peak. The rest is from all over.
 _RATE_STEPS = 3  # The rate of convergence is measured over so many.
@@ -3319,7 +3328,7 @@ class _Subspace:
         probe = problem.probe
         size = _SKETCH_SIZE + math.isqrt(problem.N) // 2 + 2 * (self.wanted + len(self.normals))
         self._seed(size)
-        if size * problem.precision.size_C**2 < problem.N:
+        if problem.precision.size_C < _NEARLY_DIAGONAL:
             self._add_krylov_space()
         if not len(self.ritz.values):
             point = problem.on_ellipsoid(_project(probe.y, self.normals))

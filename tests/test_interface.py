@@ -1,5 +1,7 @@
 """What hecgd returns, and what its options do."""
 
+import dataclasses
+import inspect
 import pickle
 
 import numpy as np
@@ -8,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import yardstick
 from errsokm import errsokm
-from hecgd import ConvergenceWarning, hecgd
+from hecgd import ConvergenceWarning, _Options, hecgd, hecgd_components
 from problems import assert_descends, randn, small_pca, solve, violation
 
 methods = pytest.mark.parametrize("method", ["auto", "classic"])
@@ -59,6 +61,14 @@ def test_every_form_of_W(method):
         assert_array_equal(run(vector), run(W[:, :1]))
     dependent = np.c_[1e-9 * W[:, 0], W.sum(axis=1), 1e9 * W, np.zeros(60), np.tile(W, 40)]
     assert_allclose(run(dependent), run(W), rtol=0, atol=1e-7)
+
+
+@pytest.mark.parametrize("name", [option.name for option in dataclasses.fields(_Options)])
+def test_each_field_is_a_named_keyword_that_is_read(name):
+    for function, arguments in ((hecgd, (1, 1, 1, 0)), (hecgd_components, (1, 1, 0, 1))):
+        assert name in inspect.signature(function).parameters
+        with pytest.raises((TypeError, ValueError), match=name):
+            function(*arguments, **{name: "bad"})
 
 
 @methods

@@ -1,4 +1,4 @@
-"""The layout that the header of hecgd.py promises."""
+"""The layout that the header of hecgd.py promises, and that of the tests."""
 
 import ast
 import bisect
@@ -31,3 +31,8 @@ def test_each_section_uses_only_the_sections_below_it():
             defined |= {name: section for name in own if name.startswith("_")}
             used |= {(name, section) for name in names(statement, ast.Load)}
     assert not sorted((name, user) for name, user in used if defined.get(name, user) < user)
+
+
+def test_no_test_file_imports_another():
+    for path in Path(__file__).parent.rglob("*.py"):
+        assert not re.search(r"^(from|import) test_", path.read_text(), re.MULTILINE), path

@@ -823,10 +823,12 @@ class _Selection:
     def fewest(self, most: int, target: float) -> Array:
         """Return the smallest support that is found to meet the target, or else the largest."""
         size = min(self.count + len(self.pencil.normals), most)
-        choice = self._narrowly(size, np.empty(0, np.intp), target)
-        while choice.total > target and size < most:
-            size = min(2 * size, most)
-            choice = self._narrowly(size, choice.points, target)
+        choice = _Choice(np.empty(0, np.intp), math.inf)
+        while choice.total > target and size < most:  # Any total will do here, so none swings.
+            choice = self._narrowly(size, choice.points, math.inf)
+            size *= 2
+        if choice.total > target:
+            choice = self._narrowly(most, choice.points, target)
         fewest = choice
         while choice.total <= target:
             fewest = choice

@@ -765,9 +765,9 @@ _CLUSTER_SHARE = 0.3  # Of the starts, these are from the truncated power method
 _SEED_ENTRIES = 2**14  # Its runs times the points. More cost more than the search that follows.
 _FEWEST_SEEDS = 4  # In case noise leads the ranking.
 _POWER_STEPS = 6  # Fewer miss some covariances' best cluster.
-_MOST_SURPLUS = 40  # A start has twice its points, or this many more. Large supports differ little.
+_MOST_SURPLUS = 40  # A start has twice its points, or this many more.
+_LARGE_BATCH = 16  # Past this batch supports differ little: no surplus, and only the best swings.
 _SWUNG_SHARE = 0.75  # Of the starts, the best go on to swing.
-_LARGE_BATCH = 16  # Past this batch only the best does, as swings cost much and gain little.
 _PROGRESS = 0.005  # After a turn that lowers the best total by a smaller share,
 _SURVIVORS = 0.4  # only this share of the supports goes on. So the time goes where it gains.
 _SWINGS = 60  # The fewest swings, times the components for each point. Kernel PCA gains by them.
@@ -826,7 +826,7 @@ class _Selection:
         choice = _Choice(np.empty(0, np.intp), math.inf)
         while choice.total > target and size < most:  # Any total will do here, so none swings.
             choice = self._narrowly(size, choice.points, math.inf)
-            size *= 2
+            size += self.selector.batch(size)
         if choice.total > target:
             choice = self._narrowly(most, choice.points, target)
         fewest = choice
@@ -836,7 +836,7 @@ class _Selection:
             if size < self.count:
                 break
             choice = self._narrowly(size, fewest.points, target)
-            if choice.total > target:
+            if choice.total > target and self._number_of_starts(size) > _FEWEST_STARTS:
                 choice = self._widely(size, target)
         return fewest.points
 
@@ -913,21 +913,29 @@ class _Selection:
     def _starts(self, size: int) -> Array:
         """Return supports, most with a surplus of points, in the numbering of the candidates."""
         N = len(self.selector.candidates)
-        work = size * N + _EIGENVALUE_WORK * size**3
-        usual = min(max(_START_WORK / work, _FEWEST_STARTS), _MOST_STARTS)
-        number = round(usual * self.effort**_EFFORT_ON_STARTS)
-        number = min(number, max(_MOST_ENTRIES // (size * N), _FEWEST_STARTS))
-        surplus = self._with_surplus(size)
+        number = self._number_of_starts(size)
+        is_large = self.selector.batch(size) > _LARGE_BATCH
+        surplus = size if is_large else min(2 * size, size + _MOST_SURPLUS, N)
         starts = []
         if self.effort:
             clusters = self._clusters(size)[: math.ceil(_CLUSTER_SHARE * number)]
-            starts = [*self._recruited(clusters), self._peaks(size)]
-
-        single = self.selector.solved(self._recruited(self.first[None]))
-        starts.extend(self.selector.grown(single, size).points)
-        while len(starts) < number:
+            starts = [*self._recruited(clusters), self._peaks(surplus)]
+        while len(starts) < number - 1:
             starts.append(self.rng.choice(N, surplus, replace=False))
+
+        # On the problem that the power method is made for, this would only double the time.
+        is_needless = is_large and self.count == 1 and self.problem.C_is_nearly_diagonal
+        if not (starts and is_needless):
+            single = self.selector.solved(self._recruited(self.first[None]))
+            starts.extend(self.selector.grown(single, size).points)
         return _stacked(starts)
+
+    def _number_of_starts(self, size: int) -> int:
+        entries = size * len(self.selector.candidates)
+        work = entries + _EIGENVALUE_WORK * size**3
+        usual = min(max(_START_WORK / work, _FEWEST_STARTS), _MOST_STARTS)
+        number = round(usual * self.effort**_EFFORT_ON_STARTS)
+        return min(number, max(_MOST_ENTRIES // entries, _FEWEST_STARTS))
 
     def _clusters(self, size: int) -> Array:
         """Run the truncated power method from the most promising points, taking C for diagonal.
@@ -959,10 +967,7 @@ class _Selection:
 
     def _peaks(self, size: int) -> Array:
         """Return the start where the eigenvectors are largest, the highest point first."""
-        return np.argsort(-self.heights[self.selector.candidates])[: self._with_surplus(size)]
-
-    def _with_surplus(self, size: int) -> int:
-        return min(2 * size, size + _MOST_SURPLUS, len(self.selector.candidates))
+        return np.argsort(-self.heights[self.selector.candidates])[:size]
 
     def _first_candidates(self, budget: int) -> Array:
         """Return the leaders of several rankings, and more points from all over."""
@@ -1359,24 +1364,20 @@ class _Selector:
         borders_rest = outsiders.borders[:, count:]
         inverse_gaps = 1 / self._gaps(spectra)
 
-        # The axes are the support, the component, the member, and the outsider.
-        weight = V.mT[:, :count, :, None]
-        slope = outsiders.borders[:, :count, None]
-        compliance = (inverse_gaps @ V_rest.mT**2)[..., None]
         values = spectra.values[:, :count, None]
-        own_curvature = outsiders.tips[:, None] - values * outsiders.distances[:, None]
-        curvature = (own_curvature - inverse_gaps @ borders_rest**2)[:, :, None]
-        pull = V_rest[:, None] * inverse_gaps[:, :, None] @ borders_rest[:, None]
-        pull += (V @ outsiders.overlaps)[:, None]
-        rises = weight**2 * curvature + 2 * weight * pull * slope - slope**2 * compliance
-        changes = (rises / np.abs(compliance * curvature + pull**2)).sum(axis=1)
-
-        changes[np.isnan(changes) | (pool == _VACANT)[:, None]] = math.inf
-        best = changes.reshape(len(pool), -1).argmin(axis=1)
-        member, outsider = np.unravel_index(best, changes.shape[1:])
-        each = np.arange(len(pool))
+        own_curvatures = outsiders.tips[:, None] - values * outsiders.distances[:, None]
+        pulls = V_rest[:, None] * inverse_gaps[:, :, None] @ borders_rest[:, None]
+        pulls += (V @ outsiders.overlaps)[:, None]
         points = spectra.points.copy()
-        points[each, member] = pool[each, outsider]
+        _make_best_swaps(
+            np.ascontiguousarray(V.mT[:, :count]),
+            inverse_gaps @ V_rest.mT**2,
+            np.ascontiguousarray(outsiders.borders[:, :count]),
+            own_curvatures - inverse_gaps @ borders_rest**2,
+            pulls,
+            pool,
+            points,
+        )
         return self.solved(points)
 
     def _gaps(self, spectra: _Spectra) -> Array:
@@ -1389,7 +1390,7 @@ class _Selector:
     def _blocks(self, points: Array) -> tuple[Array, Array]:
         """Return C and D on each support, with their ridges. A vacancy has unit length in C."""
         length = self.rows.shape[2]
-        entries = length * self._slots(points)[..., None] + points[:, None] % length
+        entries = (length * self._slots(points))[..., None] + (points % length)[:, None]
         C, D = (rows.take(entries) for rows in self.rows)
         _diagonals(C)[:] += np.where(points == _VACANT, 1, self.pencil.ridge_C)
         _diagonals(D)[:] += self.pencil.ridge_D
@@ -1454,6 +1455,46 @@ def _arrowhead_gains(values: Array, squares: Array, tips: Array, count: int) -> 
     left_out = last + half + root
     gaps = left_out[:, None] - values[:, : count - 1, None] + _TIED
     return gains + (squares[:, : count - 1] / gaps).sum(axis=1)
+
+
+@base.jit
+def _make_best_swaps(
+    weights: Array,
+    compliances: Array,
+    slopes: Array,
+    curvatures: Array,
+    pulls: Array,
+    pool: Array,
+    points: Array,
+) -> None:
+    """In each support, replace the member whose swap for a point of the pool gains most.
+
+    The axes are the support s, the component c, and then the member i, the outsider j, or both.
+    """
+    n_supports, count, size, n_outsiders = pulls.shape
+    changes = np.empty(n_outsiders)
+    for s in range(n_supports):
+        lowest = math.inf
+        member = 0
+        newcomer = points[s, member]
+        for i in range(size):
+            for j in range(n_outsiders):
+                changes[j] = 0.0
+            for c in range(count):
+                weight = weights[s, c, i]
+                compliance = compliances[s, c, i]
+                for j in range(n_outsiders):
+                    slope = slopes[s, c, j]
+                    curvature = curvatures[s, c, j]
+                    pull = pulls[s, c, i, j]
+                    rise = weight**2 * curvature + 2 * weight * pull * slope - slope**2 * compliance
+                    changes[j] += rise / abs(compliance * curvature + pull**2)
+            for j in range(n_outsiders):
+                if changes[j] < lowest and pool[s, j] != _VACANT:
+                    lowest = changes[j]
+                    member = i
+                    newcomer = pool[s, j]
+        points[s, member] = newcomer
 
 
 def _pivots(matrices: Array, responses: Array, gains: Array, count: int) -> Array:
@@ -2634,8 +2675,6 @@ _PERTURBATION = 1e-9  # A basic weight is never zero, but this times be, so that
 _PERTURBATION_SPREAD = 100.0  # Pivots pass that on to other weights, up to this much larger.
 _SHIFT_GROWTH = 4.0  # The factor between tries at making the model convex,
 _FIRST_SHIFT = _SHIFT_GROWTH**-3  # from this share of its concave part on.
-_DIAGONAL_ROUNDING = 10 * base.EPS  # This share is added, so that rounding alone forces no shift.
-_PANEL = 32  # Rows that a Cholesky factorisation works on at a time. They stay in the cache.
 _LONGEST_STEP = 256.0  # The most that a step is stretched.
 _LINE_TRIALS = 60  # Step lengths are halved or doubled, so this spans all of float64's digits.
 _LEAST_SQUARE_LEFT = 0.5  # A step that takes y'Cy below this has left the model far behind.
@@ -2799,7 +2838,7 @@ def _newton_descent(
         free = len(model.normal)
         factor = np.empty((free, free))
         shift = shift / _SHIFT_GROWTH if shift > _FIRST_SHIFT else 0.0
-        while shift < math.inf and not _factorise(model, shift, factor):
+        while shift < math.inf and not _factorise(model.hessian, shift, model.concavity, factor):
             shift = max(shift * _SHIFT_GROWTH, _FIRST_SHIFT)
         step = np.empty(len(active))
         stops = _projected_search(model, factor, iterate, active, terms.gradient, step)
@@ -3046,48 +3085,6 @@ def _newton_model(blocks: _Blocks, iterate: _Iterate, active: Array, terms: _Ter
 
 
 @base.inner
-def _factorise(model: _Model, shift: float, L: Array) -> bool:
-    """Fill in the Cholesky factor of the shifted Hessian. Say whether that was definite.
-
-    A kernel could reach only SciPy's LAPACK, whose threads contend with NumPy's. That takes
-    three times as long, up to about a thousand rows.
-    """
-    H = model.hessian
-    size = len(L)
-    for first in range(0, size, _PANEL):
-        stop = min(first + _PANEL, size)
-        for j in range(first):
-            for i0 in range(first, stop, 4):  # Four rows share each load. The last may repeat.
-                i1 = min(i0 + 1, size - 1)
-                i2 = min(i0 + 2, size - 1)
-                i3 = min(i0 + 3, size - 1)
-                sum0 = sum1 = sum2 = sum3 = 0.0
-                for k in range(j):
-                    sum0 += L[i0, k] * L[j, k]
-                    sum1 += L[i1, k] * L[j, k]
-                    sum2 += L[i2, k] * L[j, k]
-                    sum3 += L[i3, k] * L[j, k]
-                inverse = 1 / L[j, j]
-                L[i0, j] = (H[i0, j] - sum0) * inverse
-                L[i1, j] = (H[i1, j] - sum1) * inverse
-                L[i2, j] = (H[i2, j] - sum2) * inverse
-                L[i3, j] = (H[i3, j] - sum3) * inverse
-        for i in range(first, stop):
-            for j in range(first, i + 1):
-                rest = H[i, j]
-                for k in range(j):
-                    rest -= L[i, k] * L[j, k]
-                if j < i:
-                    L[i, j] = rest / L[j, j]
-                    continue
-                rest += shift * model.concavity[i] + _DIAGONAL_ROUNDING * H[i, i]
-                if not rest > 0:
-                    return False
-                L[i, i] = math.sqrt(rest)
-    return True
-
-
-@base.inner
 def _projected_search(
     model: _Model, factor: Array, iterate: _Iterate, active: Array, gradient: Array, step: Array
 ) -> int:
@@ -3235,7 +3232,6 @@ _RESTART_GROWTH = 3  # once the basis has grown to this multiple of that.
 _LOST_GAIN = 1e-5  # A residual may stay if it promises under this share of the eigenvalue.
 _SKETCH_SIZE = 16  # A sketch starts from so many points, and more if N is large.
 _SKETCH_STEPS = 16  # It takes at most so many steps, each a pass over C and D.
-_NEARLY_DIAGONAL = 2.0  # If C's rows are no longer, each point is tied to few others.
 _SKETCH_ERROR = 0.2  # The relative residual at which it stops.
 _PEAKS_SHARE = 0.4  # Of a shortlist of points, where some vectors peak. The rest is from all over.
 _RATE_STEPS = 3  # The rate of convergence is measured over so many.
@@ -3330,7 +3326,7 @@ class _Subspace:
         probe = problem.probe
         size = _SKETCH_SIZE + math.isqrt(problem.N) // 2 + 2 * (self.wanted + len(self.normals))
         self._seed(size)
-        if problem.precision.size_C < _NEARLY_DIAGONAL:
+        if problem.C_is_nearly_diagonal:
             self._add_krylov_space()
         if not len(self.ritz.values):
             point = problem.on_ellipsoid(_project(probe.y, self.normals))
@@ -3637,17 +3633,22 @@ class _Factoriser:
         shifted = self.problem.C.rows(slice(None)) * of_C
         if with_D:
             shifted += self.problem.D.rows(slice(None))
-        _diagonals(shifted)[:] += ridges
-        factor, failed = lapack.dpotrf(shifted.T, lower=1, clean=0, overwrite_a=1)
-        triangle = partial(blas.dtrsv, factor, lower=1)
+        # The factor takes its place. In Fortran's order, our lower triangle is the upper one.
+        if self.is_cheap:
+            is_definite = _factorise(shifted, 1.0, ridges, shifted)
+        else:
+            _diagonals(shifted)[:] += ridges
+            _, failure = lapack.dpotrf(shifted.T, clean=0, overwrite_a=1)
+            is_definite = failure == 0
+        triangle = partial(blas.dtrsv, shifted.T)
 
         def solve(X: Array) -> Array:
-            if len(X) <= 2:  # For so few, LAPACK's routine is slower than a loop.
-                return np.array([triangle(triangle(x), trans=1) for x in X])
-            solved, _ = lapack.dpotrs(factor, X.T, lower=1)
+            if len(X) <= 2 or self.is_cheap:  # Then LAPACK's routine is slower than a loop.
+                return np.array([triangle(triangle(x, trans=1)) for x in X])
+            solved, _ = lapack.dpotrs(shifted.T, X.T)
             return solved.T
 
-        return None if failed else solve
+        return solve if is_definite else None
 
     def _sparse_solver(self, of_C: float, ridges: Array, with_D: bool) -> _Solver | None:
         C, D = self._sparse
@@ -3929,6 +3930,7 @@ _FLOAT32 = 2.0**-23  # Its spacing.
 _COARSEST = 1e-3  # An entry of C that is off by more is no longer taken for rounding.
 _OPERATOR_ASYMMETRY = 1e-5  # Products show an operator's entries only on average.
 _SAMPLED_ROWS = 3  # These, and a generic product, show the length of a dense matrix's rows.
+_NEARLY_DIAGONAL = 2.0  # If C's rows are no longer than this, each point is tied to few others.
 _LEAST_SHIFT = 3.0  # D + this * C is often definite: the unit keeps every D_ii / C_ii above -1.
 _UNDERFLOW = 1e-305  # A smaller diagonal entry has lost digits, and its inverse may overflow.
 _NULL_ROW = 1e-12  # A row that is this share of the longest is rounding, as of a constant variable.
@@ -4106,6 +4108,10 @@ class _Problem:
     @property
     def is_stored(self) -> bool:
         return not isinstance(self.C, base.Operator) and not isinstance(self.D, base.Operator)
+
+    @property
+    def C_is_nearly_diagonal(self) -> bool:
+        return self.precision.size_C < _NEARLY_DIAGONAL
 
     # Products and entries.
 
@@ -4430,6 +4436,8 @@ def _not_definite(D: base.Matrix, cause: str) -> ValueError:
 
 _DEPENDENT = 1e-12  # A unit vector that adds less than this to some others depends on them.
 _CANCELLED = 1e-12  # What rounding leaves of a number that should have cancelled to zero.
+_DIAGONAL_ROUNDING = 10 * base.EPS  # A pivot gets this share more, so rounding fails no factor.
+_PANEL = 32  # Rows that a Cholesky factorisation works on at a time. They stay in the cache.
 _TINY = 1e-150  # Keeps a quotient finite, and its square too.
 _GOLDEN = (5**0.5 - 1) / 2  # Its multiples spread evenly, and do not resonate with periodic data.
 
@@ -4472,6 +4480,51 @@ def _dot(a: Array, b: Array) -> float:
     for j in range(len(a)):
         total += a[j] * b[j]
     return total
+
+
+@base.jit
+def _factorise(H: Array, shift: float, ridges: Array, L: Array) -> bool:
+    """Fill in the lower Cholesky factor of H + shift * diag(ridges). Say whether it is definite.
+
+    It reads the lower triangle of H, which may be L itself, and uses no threads. A kernel could reach only SciPy's LAPACK,
+    whose threads can wait tens of milliseconds for NumPy's.
+    """
+    size = len(L)
+    for first in range(0, size, _PANEL):
+        stop = min(first + _PANEL, size)
+        for j in range(first):
+            for i0 in range(first, stop, 4):  # Four rows share each load. The last may repeat.
+                i1 = min(i0 + 1, size - 1)
+                i2 = min(i0 + 2, size - 1)
+                i3 = min(i0 + 3, size - 1)
+                sum0 = sum1 = sum2 = sum3 = 0.0
+                for k in range(j):
+                    sum0 += L[i0, k] * L[j, k]
+                    sum1 += L[i1, k] * L[j, k]
+                    sum2 += L[i2, k] * L[j, k]
+                    sum3 += L[i3, k] * L[j, k]
+                inverse = 1 / L[j, j]
+                entry0 = (H[i0, j] - sum0) * inverse
+                entry1 = (H[i1, j] - sum1) * inverse
+                entry2 = (H[i2, j] - sum2) * inverse
+                entry3 = (H[i3, j] - sum3) * inverse
+                L[i0, j] = entry0
+                L[i1, j] = entry1
+                L[i2, j] = entry2
+                L[i3, j] = entry3
+        for i in range(first, stop):
+            for j in range(first, i + 1):
+                rest = H[i, j]
+                for k in range(j):
+                    rest -= L[i, k] * L[j, k]
+                if j < i:
+                    L[i, j] = rest / L[j, j]
+                    continue
+                rest += shift * ridges[i] + _DIAGONAL_ROUNDING * H[i, i]
+                if not rest > 0:
+                    return False
+                L[i, i] = math.sqrt(rest)
+    return True
 
 
 # These use NumPy's LAPACK. SciPy's has its own pool of threads, and calls that alternate between

@@ -65,7 +65,8 @@ def test_a_small_eigenproblem_takes_few_steps(calls):
 @pytest.mark.parametrize("size", [1, 5, 32, 67])
 def test_the_kernels_cholesky_factor(size):
     H, concavity, L = problems.spd(0, size) - 0.5 * np.eye(size), np.ones(size), np.eye(size)
-    model = hecgd._Model(np.tril(H), concavity, None, None)
-    assert hecgd._factorise(model, 0.0, L) == (size == 1)
-    assert hecgd._factorise(model, 0.45, L)
-    assert_allclose(L, np.linalg.cholesky(H + 0.45 * np.eye(size)), atol=1e-12)
+    assert hecgd._factorise(np.tril(H), 0.0, concavity, L) == (size == 1)
+    expected = np.linalg.cholesky(H + 0.45 * np.eye(size))
+    for factor in (L, H):  # The second is in place.
+        assert hecgd._factorise(H, 0.45, concavity, factor)
+        assert_allclose(np.tril(factor), expected, atol=1e-12)

@@ -4486,32 +4486,15 @@ def _dot(a: Array, b: Array) -> float:
 def _factorise(H: Array, shift: float, ridges: Array, L: Array) -> bool:
     """Fill in the lower Cholesky factor of H + shift * diag(ridges). Say whether it is definite.
 
-    It reads the lower triangle of H, which may be L itself, and uses no threads. A kernel could reach only SciPy's LAPACK,
-    whose threads can wait tens of milliseconds for NumPy's.
+    It reads the lower triangle of H, which may be L itself, and uses no threads. A kernel could
+    reach only SciPy's LAPACK, whose threads can wait tens of milliseconds for NumPy's.
     """
     size = len(L)
     for first in range(0, size, _PANEL):
         stop = min(first + _PANEL, size)
-        for j in range(first):
-            for i0 in range(first, stop, 4):  # Four rows share each load. The last may repeat.
-                i1 = min(i0 + 1, size - 1)
-                i2 = min(i0 + 2, size - 1)
-                i3 = min(i0 + 3, size - 1)
-                sum0 = sum1 = sum2 = sum3 = 0.0
-                for k in range(j):
-                    sum0 += L[i0, k] * L[j, k]
-                    sum1 += L[i1, k] * L[j, k]
-                    sum2 += L[i2, k] * L[j, k]
-                    sum3 += L[i3, k] * L[j, k]
-                inverse = 1 / L[j, j]
-                entry0 = (H[i0, j] - sum0) * inverse
-                entry1 = (H[i1, j] - sum1) * inverse
-                entry2 = (H[i2, j] - sum2) * inverse
-                entry3 = (H[i3, j] - sum3) * inverse
-                L[i0, j] = entry0
-                L[i1, j] = entry1
-                L[i2, j] = entry2
-                L[i3, j] = entry3
+        for j in range(0, first, 2):
+            for i in range(first, stop, 4):
+                _fill_tile(H, L, i, j)
         for i in range(first, stop):
             for j in range(first, i + 1):
                 rest = H[i, j]
@@ -4525,6 +4508,32 @@ def _factorise(H: Array, shift: float, ridges: Array, L: Array) -> bool:
                     return False
                 L[i, i] = math.sqrt(rest)
     return True
+
+
+@base.inner
+def _fill_tile(H: Array, L: Array, i0: int, j: int) -> None:
+    """Fill in four rows from i0 on, in columns j and j + 1. Their eight sums share six loads."""
+    last = len(L) - 1
+    i1 = min(i0 + 1, last)
+    i2 = min(i0 + 2, last)
+    i3 = min(i0 + 3, last)
+    left0 = left1 = left2 = left3 = 0.0
+    right0 = right1 = right2 = right3 = 0.0
+    for k in range(j):
+        left0 += L[i0, k] * L[j, k]
+        left1 += L[i1, k] * L[j, k]
+        left2 += L[i2, k] * L[j, k]
+        left3 += L[i3, k] * L[j, k]
+        right0 += L[i0, k] * L[j + 1, k]
+        right1 += L[i1, k] * L[j + 1, k]
+        right2 += L[i2, k] * L[j + 1, k]
+        right3 += L[i3, k] * L[j + 1, k]
+    sums = (left0, right0), (left1, right1), (left2, right2), (left3, right3)
+    for i in range(i0, i3 + 1):
+        left, right = sums[i - i0]
+        L[i, j] = (H[i, j] - left) / L[j, j]
+        right += L[i, j] * L[j + 1, j]
+        L[i, j + 1] = (H[i, j + 1] - right) / L[j + 1, j + 1]
 
 
 # These use NumPy's LAPACK. SciPy's has its own pool of threads, and calls that alternate between

@@ -2779,7 +2779,7 @@ def _pivot_among(tableau: Array, basis: Array, row: int, is_eligible: Array, lea
 def _remove_perturbation(iterate: _Iterate, be: float) -> None:
     """Meet the constraints exactly, with zeros where only the perturbation left a weight."""
     y, signs, basis, tableau = iterate
-    y[basis] -= tableau @ y
+    _restore_basic_weights(iterate)
     share = _PERTURBATION_SPREAD * _PERTURBATION * min(be, 1)
     least = max(share, base.EPS) * norm(y)
     keep = np.abs(y) > least
@@ -2865,7 +2865,7 @@ def _pivot(tableau: Array, basis: Array, row: int, column: np.intp) -> None:
 
 @base.inner
 def _restore_basic_weights(iterate: _Iterate) -> None:
-    """Set the basic weights so that the constraints hold."""
+    """Set the basic weights so that the constraints hold, with zeros in place of rounding."""
     y, _, basis, tableau = iterate
     for i in basis:
         y[i] = 0.0

@@ -28,6 +28,10 @@ def test_slice_of_the_sweep(seed):
     assert ending == "converged" or kind == "may have none"
 
 
+def test_rounding_gives_no_sign_to_a_basic_weight_that_is_zero():
+    assert ordinary.check(1745) == ("tied", "has a minimum", "converged")  # A cube's corners.
+
+
 # ---- Precision
 
 

@@ -479,12 +479,13 @@ class Operator(Matrix):
 
     def _apply(self, X: Array) -> Array:
         if len(X) > 1 and self.takes_blocks:
-            return np.ascontiguousarray(self._call(self.A.matmat, X.T).T)
+            return self._call(self.A.matmat, X.T).T
         return np.array([self._call(self.A.matvec, x) for x in X])
 
     def _call(self, product: Callable[[Array], Any], X: Array) -> Array:
         # Copies both ways, since an operator may overwrite its input or reuse its output.
-        Y = np.array(as_real(product(X.copy()), self.name))
+        # In Fortran's order, the columns need no further copy to become rows.
+        Y = np.array(as_real(product(X.copy()), self.name), order="F")
         if Y.squeeze().shape != X.squeeze().shape:
             raise ValueError(f"{self.name} returned shape {Y.shape} for shape {X.shape}")
         require_finite(Y, self.name)

@@ -2147,9 +2147,9 @@ _WORK_PER_ENTRY = 300  # The second set has an entry for this much work, so gath
 _MAX_SEARCH_SET = 1536  # Its blocks take 38 MB, and no longer stay in the cache.
 _RECRUITS = 64  # A revision takes in this many points, and as many as the support has.
 _NEARNESS = 1e-6  # Among recruits with no slope, this breaks the tie for those near the support.
-_FINALISTS = 4  # So many minima are kept, to fall back on if the best one runs away.
+_KEPT_MINIMA = 64  # Under W, `reduction` may need so many to find one with no small weight.
+_FINALISTS = 4  # So many of them are polished in turn, if the best ones run away.
 _CORRECTION = 0.6  # The l1 norm that a typical point needs to meet one constraint, roughly.
-_PAIR_ROWS = 96  # Pairs are priced for so many points at a time, which stay in the cache.
 _JUMPS = (0.6, -0.6, 1e6)  # Weights that a perturbation tries, as multiples of |w|_2,
 _LEAST_JUMP = 0.15  # and the least that it accepts. A smaller one would descend straight back.
 _REPLACED_BASICS = 4  # It also tries to replace each of so many of the largest basic weights.
@@ -2245,7 +2245,8 @@ class _Search:
         """Search, and finish the best of what is found. It costs no more than the `start`."""
         problem = self.problem
         self._explore()
-        finalists = [self.working_set.embed(minimum.iterate.y) for minimum in self.minima]
+        found = (self.working_set.embed(minimum.iterate.y) for minimum in self.minima)
+        finalists = list(itertools.islice(found, _FINALISTS))  # The others stay in `found`.
         ritz = self.ritz[0]  # With a small be, this may be better than any sparse point.
         is_trusted = problem.cancellation(ritz.y) < _SUSPECT * self.free
         if is_trusted and (not finalists or self._merit_of(ritz) < self.minima[0].merit):
@@ -2256,7 +2257,8 @@ class _Search:
             if rival and problem.undercuts(rival, outcome.point):
                 outcome = self._polish(rival.y)
         if self.options.reduction and outcome.stop is not _Stop.TOO_WIDE:
-            outcome = _first_sound(map(self._prune, [outcome.point.y, *finalists[1:]]))
+            in_turn = itertools.chain([outcome.point.y], finalists[1:], found)
+            outcome = _first_sound(map(self._prune, in_turn))
         return outcome._replace(stop=_Stop.UNBOUNDED) if self.is_unbounded else outcome
 
     def _merit(self, cost: float, cancellation: float, y: Array, price: float) -> float:
@@ -2317,7 +2319,8 @@ class _Search:
         same = _ROUGH**2 * max(abs(merit), self.problem.be)  # What a rough descent leaves.
         if merit < math.inf and all(abs(merit - known.merit) > same for known in self.minima):
             new = _Minimum(merit, iterate, self.working_set.perturbations(iterate, self.free))
-            self.minima = sorted([*self.minima, new], key=lambda kept: kept.merit)[:_FINALISTS]
+            self.minima = sorted([*self.minima, new], key=lambda kept: kept.merit)
+            del self.minima[_KEPT_MINIMA:]
 
     def _candidates(self, size: int) -> Array:
         """Mark about `size` points that could serve a new minimum."""
@@ -2546,6 +2549,7 @@ class _WorkingSet:
         """Move the iterate in place. Unless it may `admit` points, its support can only shrink."""
         total_work = 0.0
         while True:
+            _restore_basic_weights(iterate)
             ending, cost, cancellation, taken, work = _newton_descent(
                 self.blocks, iterate, float(goal), float(limit), admit, steps
             )
@@ -2581,27 +2585,14 @@ class _WorkingSet:
         """
         C, D, _, be, _ = self.blocks
         M = len(corrections)
+        size = len(C)
         gram = corrections[:, self.members].T @ corrections[:, self.members]
-        c = C.diagonal()
-        costs = np.maximum(D.diagonal() / c, lowest) + be * _corrected(1, gram.diagonal(), M)
-        partners = np.zeros(len(C), np.intp)
-        signs = np.zeros(len(C))
-        for first in range(0, len(C), _PAIR_ROWS):
-            rows = slice(first, first + _PAIR_ROWS)
-            index = np.arange(len(C))[: rows.stop]
-            least_squares = (c[rows, None] + c[index]) / free
-            least_squares[index[rows, None] <= index] = math.inf
-            for sign in (1, -1):
-                squares = _pair_forms(C, rows, sign)
-                trials = np.maximum(_pair_forms(D, rows, sign) / squares, lowest)
-                trials += be * _corrected(2, _pair_forms(gram, rows, sign) if M else 0.0, M)
-                trials[squares <= least_squares] = math.inf
-                gains = np.flatnonzero(trials.min(axis=1) < costs[rows])
-                partners[first + gains] = trials[gains].argmin(axis=1)
-                costs[first + gains] = trials[gains].min(axis=1)
-                signs[first + gains] = sign
+        costs = np.empty(size)
+        partners = np.zeros(size, np.intp)
+        signs = np.zeros(size)
+        _price_pairs(C, D, gram, be, M, float(lowest), float(free), costs, partners, signs)
         for point in itertools.cycle(np.argsort(costs)):
-            y = np.zeros(len(C))
+            y = np.zeros(size)
             y[partners[point]] = signs[point]
             y[point] = 1.0
             yield _enter(self.origin, y)
@@ -2642,17 +2633,41 @@ def _forms_after_jumps(A: Array, iterate: _Iterate, jumps: Array) -> Array:
     return y @ Ay + jumps * (2 * slopes + jumps * curvatures)
 
 
-def _corrected(count: int, square: Array | float, M: int) -> Array:
+@base.inner
+def _corrected[T: (float, Array)](count: int, square: T, M: int) -> T:
     """The penalty of `count` unit weights, and M small ones whose l1 norm has this square."""
-    return (count + np.sqrt(np.abs(square))) ** 2 / (count + square / max(M, 1))
+    l1 = count + np.sqrt(np.abs(square))
+    return l1 * l1 / (count + square / max(M, 1))
 
 
-def _pair_forms(A: Array, rows: slice, sign: int) -> Array:
-    """Return y'Ay for y = e_i + sign * e_j, with i among the rows and j up to the last of them."""
-    forms = 2 * sign * A[rows, : rows.stop]
-    forms += A.diagonal()[rows, None]
-    forms += A.diagonal()[: rows.stop]
-    return forms
+@base.jit
+def _price_pairs(
+    C: Array,
+    D: Array,
+    gram: Array,
+    be: float,
+    M: int,
+    lowest: float,
+    free: float,
+    costs: Array,
+    partners: Array,
+    signs: Array,
+) -> None:
+    """For each point i, fill in the cheapest y = e_i + sign * e_j with j < i. The sign may be 0."""
+    for i in range(len(C)):
+        costs[i] = max(D[i, i] / C[i, i], lowest) + be * _corrected(1, gram[i, i], M)
+        for j in range(i):
+            for sign in (1.0, -1.0):
+                apart = C[i, i] + C[j, j]
+                square = apart + 2 * sign * C[i, j]
+                cost = max((D[i, i] + D[j, j] + 2 * sign * D[i, j]) / square, lowest)
+                if cost + be < costs[i] and square * free > apart:  # No penalty is below 1.
+                    correction = gram[i, i] + gram[j, j] + 2 * sign * gram[i, j]
+                    cost += be * _corrected(2, correction, M)
+                    if cost < costs[i]:
+                        costs[i] = cost
+                        partners[i] = j
+                        signs[i] = sign
 
 
 # ---- 8. be > 0: the active-set Newton descent ---------------------------------------------------
@@ -2776,6 +2791,16 @@ def _pivot_among(tableau: Array, basis: Array, row: int, is_eligible: Array, lea
         _pivot(tableau, basis, row, sizes.argmax())
 
 
+def _restore_basic_weights(iterate: _Iterate) -> None:
+    """Set the basic weights so that the constraints hold, with zeros in place of rounding."""
+    y, _, basis, tableau = iterate
+    if len(basis):
+        y[basis] = 0.0
+        weights = -(tableau @ y)
+        weights[weights**2 <= _CANCELLED**2 * (y @ y)] = 0.0
+        y[basis] = weights
+
+
 def _remove_perturbation(iterate: _Iterate, be: float) -> None:
     """Meet the constraints exactly, with zeros where only the perturbation left a weight."""
     y, signs, basis, tableau = iterate
@@ -2795,7 +2820,7 @@ def _remove_perturbation(iterate: _Iterate, be: float) -> None:
 def _newton_descent(
     blocks: _Blocks, iterate: _Iterate, goal: float, limit: float, admit: bool, steps: int
 ) -> tuple[int, float, float, int, float]:
-    """Descend to the optimality `goal`, within a `limit` of cancellation.
+    """Descend to the optimality `goal`, within a `limit` of cancellation, from an admissible y.
 
     Return how it ended, the cost and cancellation there, and the steps and work taken.
     """
@@ -2807,7 +2832,6 @@ def _newton_descent(
     cost = cancellation = math.inf
     taken = idle = 0
     work = shift = 0.0
-    _restore_basic_weights(iterate)
     for j in range(size):
         signs[j] = np.sign(y[j])
         last_y[j] = y[j]
@@ -2861,18 +2885,6 @@ def _pivot(tableau: Array, basis: Array, row: int, column: np.intp) -> None:
         if other != row and tableau[other, column] != 0:
             _add(tableau[other], -tableau[other, column], tableau[row])
     basis[row] = column
-
-
-@base.inner
-def _restore_basic_weights(iterate: _Iterate) -> None:
-    """Set the basic weights so that the constraints hold, with zeros in place of rounding."""
-    y, _, basis, tableau = iterate
-    for i in basis:
-        y[i] = 0.0
-    least = _CANCELLED * math.sqrt(_dot(y, y))
-    for row in range(len(basis)):
-        weight = -_dot(tableau[row], y)
-        y[basis[row]] = weight if abs(weight) > least else 0.0
 
 
 @base.inner

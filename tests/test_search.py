@@ -85,6 +85,12 @@ def test_reduction_ends_stationary_on_weights_that_are_all_large(M, threshold):
     assert yardstick.optimality(result.w[kept], C_kept, D_kept, be / 10, W_kept) <= 1e-5
 
 
+def test_reduction_falls_back_on_a_minimum_whose_constraints_need_no_small_weight():
+    K = kernel(problems.patches("china.jpg", 300))
+    found = components(*pca(K), 0.01 * pca_eigenvalue(K), 10, reduction=True)
+    assert found.converged and np.abs(found.W[found.W != 0]).min() >= 1e-3
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_digits_in_any_order(seed):
     """Textbook conjugate gradients reach a cost of -630, with no zeros."""

@@ -17,7 +17,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils import shuffle
 
 from estimators import SparseKernelCCA, SparseKernelLDA, SparseKernelPCA, SparseKernelSFA
-from problems import randn
+from problems import randn, two_views
 
 DIGITS, LABELS = shuffle(*load_digits(return_X_y=True), random_state=0)
 TRAIN, TEST = np.split(DIGITS, [1300])
@@ -206,3 +206,16 @@ def test_a_limit_on_columns_in_raw_units(limit, move_points):
     shares = model.transform(X).var(axis=0, ddof=1) / PCA(3).fit(X).explained_variance_
     assert model.n_support_ <= limit.get("max_support", 4)
     assert shares.min() > (0.999 if move_points else 0.5) and shares[0] > 0.95
+
+
+# ---- A small budget
+
+
+def test_cca_on_a_few_points_is_close_to_the_dense_model():
+    shortfalls = []
+    for seed in range(4):
+        X, Y = two_views(1200, seed)
+        models = [SparseKernelCCA(1, max_support=size, gamma=1.0) for size in (None, 16)]
+        dense, few = (model.fit(X[:600], Y[:600]).score(X[600:], Y[600:]) for model in models)
+        shortfalls.append(dense - few)
+    assert np.mean(shortfalls) < 0.007  # It is 0.003, and 0.015 after forward selection alone.

@@ -69,6 +69,7 @@ SMALL_DATA = 2000  # Up to this many rows, the sample is all of them.
 ROW_POOL = 2000  # Candidates where points stay on rows. Their moments take about 0.2 s.
 MOVING_POOL = 240  # Fewer serve where points move afterwards,
 POOL_PER_POINT = 3  # but at least so many for each point, to leave a choice.
+FEW_POINTS = 32  # Up to this budget, a full search halves the shortfall of CCA and SFA.
 DENSE_LIMIT = 8000  # Weights in a model with no budget and no penalty. Its fit takes about 4 GB.
 LARGEST_BUDGET = 1000  # That of hecgd_components.
 DEFAULT_BUDGET = 50  # Points in the default model,
@@ -958,8 +959,10 @@ class Fit:
             return self.within_a_loss(pool)
         if not self.will_move:
             return self.chosen(self.with_centres(pool))
-        # Points that will move need only a fair start.
-        return self.with_spares(self.moved(self.chosen(self.with_centres(pool), effort=0)))
+        # Moving mends a start by forward selection, unless that is poor and each point counts.
+        needs_search = not model._suits_greedy and self.budget and self.budget <= FEW_POINTS
+        start = self.chosen(self.with_centres(pool), effort=1 if needs_search else 0)
+        return self.with_spares(self.moved(start))
 
     def pool(self) -> list[Expansion]:
         """Return the views on the rows that are candidates: some at random, and the unusual."""
@@ -1155,6 +1158,7 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     verbose: bool = False
 
     _counts_features = False  # Whether the default has fewer components where a view is poor.
+    _suits_greedy = False  # Whether forward selection chooses well, even a few points.
 
     def transform(self, X: Any) -> Table:
         """Return the features, as a Dask array if X is one."""
@@ -1288,6 +1292,8 @@ class SparseKernelPCA(SparseKernelModel):
     n_features_in_, feature_names_in_
         As in scikit-learn.
     """
+
+    _suits_greedy = True
 
     def fit(self, X: Any, y: Any = None) -> Self:
         X = self._validate(X, reset=True)
@@ -1581,6 +1587,8 @@ class SparseKernelLDA(SupervisedModel):
     n_features_in_, feature_names_in_
         As in scikit-learn.
     """
+
+    _suits_greedy = True
 
     def fit(self, X: Any, y: Any) -> Self:
         """`y` holds a label of any sortable type for each row."""

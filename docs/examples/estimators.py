@@ -959,8 +959,9 @@ class Fit:
             return self.within_a_loss(pool)
         if not self.will_move:
             return self.chosen(self.with_centres(pool))
-        # Moving mends a start by forward selection, unless that is poor and each point counts.
-        needs_search = not model._suits_greedy and self.budget and self.budget <= FEW_POINTS
+        # Points that will move need only forward selection, except where SFA or CCA has very few.
+        is_sfa_or_cca = self.forms.D.change or self.forms.D.between
+        needs_search = is_sfa_or_cca and self.budget and self.budget <= FEW_POINTS
         start = self.chosen(self.with_centres(pool), effort=1 if needs_search else 0)
         return self.with_spares(self.moved(start))
 
@@ -1158,7 +1159,6 @@ class SparseKernelModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     verbose: bool = False
 
     _counts_features = False  # Whether the default has fewer components where a view is poor.
-    _suits_greedy = False  # Whether forward selection chooses well, even a few points.
 
     def transform(self, X: Any) -> Table:
         """Return the features, as a Dask array if X is one."""
@@ -1292,8 +1292,6 @@ class SparseKernelPCA(SparseKernelModel):
     n_features_in_, feature_names_in_
         As in scikit-learn.
     """
-
-    _suits_greedy = True
 
     def fit(self, X: Any, y: Any = None) -> Self:
         X = self._validate(X, reset=True)
@@ -1587,8 +1585,6 @@ class SparseKernelLDA(SupervisedModel):
     n_features_in_, feature_names_in_
         As in scikit-learn.
     """
-
-    _suits_greedy = True
 
     def fit(self, X: Any, y: Any) -> Self:
         """`y` holds a label of any sortable type for each row."""
